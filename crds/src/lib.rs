@@ -1,0 +1,1 @@
+//! The policy types and their one validator.

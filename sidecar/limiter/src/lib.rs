@@ -1,0 +1,1 @@
+//! Rate limiting algorithms and the sync protocol, as a pure state machine.

@@ -1,0 +1,1 @@
+//! Token estimates, usage and errors of LLM APIs.
