@@ -1,0 +1,1181 @@
+# Generated from the types in crds/src by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: ratelimitpolicies.headgate.dev
+spec:
+  group: headgate.dev
+  names:
+    categories:
+    - headgate
+    kind: RateLimitPolicy
+    plural: ratelimitpolicies
+    shortNames:
+    - hrlp
+    singular: ratelimitpolicy
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.mode
+      name: Mode
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Rate limits that the selected pods of one namespace share.
+        properties:
+          spec:
+            description: What to limit, and by how much.
+            properties:
+              consumers:
+                description: >-
+                  Known API keys. The key is a bearer token, `x-api-key` or `x-goog-api-key`. At
+                  most 10,000.
+                items:
+                  properties:
+                    keySha256:
+                      description: "The SHA-256 of each of the consumer's keys, in hex: `printf %s \"$KEY\" | sha256sum`."
+                      items:
+                        type: string
+                      type: array
+                    labels:
+                      additionalProperties:
+                        type: string
+                      description: For `consumerLabel` keys and `consumerLabels` matches, such as a team or a plan.
+                      type: object
+                    name:
+                      description: "The value of `{from: Consumer}`."
+                      type: string
+                  required:
+                  - keySha256
+                  - name
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              egress:
+                description: Limits calls out of the pods, instead of calls into them.
+                properties:
+                  followHeaders:
+                    description: "Also obey the provider's own remaining-quota headers. Default: false."
+                    type: boolean
+                  name:
+                    description: The app calls `http://127.0.0.1:4740/NAME/...`.
+                    type: string
+                  retry:
+                    description: "Retries failed calls. Default: none."
+                    properties:
+                      attempts:
+                        description: "Tries in all, the first included, from 1 to 10. Default: 3."
+                        format: uint8
+                        maximum: 255.0
+                        minimum: 0.0
+                        type: integer
+                      backoff:
+                        description: "The longest first wait. It doubles with each try, and the wait is drawn at random below it. Default: 500ms."
+                        type: string
+                      maxBackoff:
+                        description: "Where the doubling stops. Default: 5s."
+                        type: string
+                      statuses:
+                        description: "The statuses that are retried. Default: 429, 503 and 529."
+                        items:
+                          format: uint16
+                          maximum: 65535.0
+                          minimum: 0.0
+                          type: integer
+                        type: array
+                      timeout:
+                        description: "No retry starts later than this after the call. Default: 60s."
+                        type: string
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  targets:
+                    description: >-
+                      Tried in order; all speak the same API. With none, this policy adds its limits
+                      to the one that owns the name. At most 32.
+                    items:
+                      properties:
+                        caBundle:
+                          description: >-
+                            PEM certificates of a private CA, trusted for this target instead of the public
+                            ones.
+                          type: string
+                        credential:
+                          description: >-
+                            Replaces the caller's credential, which otherwise goes only to the first
+                            target's host.
+                          properties:
+                            header:
+                              description: "The header that carries it. Default: `Authorization`."
+                              type: string
+                            prefix:
+                              description: "Put before the value. Default: `\"Bearer \"` in `Authorization`, and nothing in other headers."
+                              type: string
+                            secretRef:
+                              description: The Secret must carry the annotation `headgate.dev/host`, naming the URL's host.
+                              properties:
+                                key:
+                                  description: The entry that holds the credential.
+                                  type: string
+                                name:
+                                  description: The Secret's name.
+                                  type: string
+                                namespace:
+                                  description: The Secret's namespace. Only in a ClusterRateLimitPolicy, which requires it.
+                                  type: string
+                              required:
+                              - key
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                          required:
+                          - secretRef
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        models:
+                          description: "The models that this target serves; each may end in `*`. Default: all."
+                          items:
+                            type: string
+                          type: array
+                        name:
+                          description: Names the target in a limit's `targets`.
+                          type: string
+                        url:
+                          description: The base URL, `https://` or `http://`.
+                          type: string
+                      required:
+                      - name
+                      - url
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                required:
+                - name
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              envoy:
+                description: >-
+                  Makes the pods answer Envoy's rate limit calls on port 4743, instead of
+                  limiting calls into them.
+                properties:
+                  domain:
+                    description: The `domain` of Envoy's rate limit filter.
+                    type: string
+                  unlimited:
+                    description: Descriptors that have no limit, and win over less specific ones that do.
+                    items:
+                      properties:
+                        descriptor:
+                          description: Entries match in order, at equal depth.
+                          items:
+                            properties:
+                              key:
+                                description: The entry's key.
+                                type: string
+                              prefix:
+                                description: >-
+                                  The start of the entry's value. Each value that fits has its own bucket. The
+                                  longest prefix wins.
+                                type: string
+                              reveal:
+                                description: Show the value in status and logs, instead of a fingerprint.
+                                type: boolean
+                              shared:
+                                description: All values that fit share one bucket.
+                                type: boolean
+                              value:
+                                description: >-
+                                  The entry's value. It wins over `prefix`, and both over an entry with neither,
+                                  which gives each value its own bucket.
+                                type: string
+                            required:
+                            - key
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          type: array
+                        replaces:
+                          description: Limits that are skipped for a call that carries this descriptor.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - descriptor
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                required:
+                - domain
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              jwt:
+                description: How to verify bearer tokens. Claims count only from a verified token.
+                properties:
+                  audiences:
+                    description: A token's `aud` must include one of these.
+                    items:
+                      type: string
+                    type: array
+                  issuer:
+                    description: The `iss` that a token must carry.
+                    type: string
+                  jwks:
+                    description: The public signing keys as a JWKS in JSON text, instead of `jwksUrl`.
+                    type: string
+                  jwksUrl:
+                    description: "Where each sidecar fetches the signing keys: every 5 minutes, and on seeing an unknown key ID."
+                    type: string
+                required:
+                - audiences
+                - issuer
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              limits:
+                description: >-
+                  A request must pass every limit that matches it. All are charged, or none. At
+                  most 256.
+                items:
+                  properties:
+                    algorithm:
+                      description: "Default: `FixedWindow`, on the UTC calendar, for `Cost` and for periods of a day or more; otherwise `TokenBucket`. `GCRA` is the same as `TokenBucket`."
+                      enum:
+                      - TokenBucket
+                      - GCRA
+                      - LeakyBucket
+                      - SlidingWindow
+                      - SlidingLog
+                      - FixedWindow
+                      type: string
+                    blockFor:
+                      description: After a refusal, keep refusing that key this long. Retries do not extend it.
+                      type: string
+                    burst:
+                      description: "The size of a token bucket, or the queue of a leaky one. Default: `limit`."
+                      x-kubernetes-preserve-unknown-fields: true
+                    chargeOn:
+                      description: >-
+                        Count only these replies. A request is charged first, and the charge is given
+                        back for any other reply.
+                      properties:
+                        grpcCodes:
+                          description: gRPC status codes that count, by number, such as 16 for UNAUTHENTICATED.
+                          items:
+                            format: uint8
+                            maximum: 255.0
+                            minimum: 0.0
+                            type: integer
+                          type: array
+                        statuses:
+                          description: HTTP statuses that count, such as 401.
+                          items:
+                            format: uint16
+                            maximum: 65535.0
+                            minimum: 0.0
+                            type: integer
+                          type: array
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    cost:
+                      description: "The units that one request takes. Default: 1."
+                      x-kubernetes-preserve-unknown-fields: true
+                    descriptor:
+                      description: "With `envoy`: the descriptor that this limit covers. Entries match in order, at equal depth."
+                      items:
+                        properties:
+                          key:
+                            description: The entry's key.
+                            type: string
+                          prefix:
+                            description: >-
+                              The start of the entry's value. Each value that fits has its own bucket. The
+                              longest prefix wins.
+                            type: string
+                          reveal:
+                            description: Show the value in status and logs, instead of a fingerprint.
+                            type: boolean
+                          shared:
+                            description: All values that fit share one bucket.
+                            type: boolean
+                          value:
+                            description: >-
+                              The entry's value. It wins over `prefix`, and both over an entry with neither,
+                              which gives each value its own bucket.
+                            type: string
+                        required:
+                        - key
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                    except:
+                      description: The limit skips requests that any entry fits.
+                      items:
+                        properties:
+                          authenticated:
+                            description: Whether the caller has a verified token or a known API key.
+                            type: boolean
+                          clientCIDRs:
+                            description: The client's address is in any of these ranges.
+                            items:
+                              type: string
+                            type: array
+                          consumerLabels:
+                            additionalProperties:
+                              type: string
+                            description: The caller is a known consumer with all these labels.
+                            type: object
+                          headers:
+                            description: Conditions on headers; all must hold.
+                            items:
+                              properties:
+                                exact:
+                                  description: The whole value.
+                                  type: string
+                                name:
+                                  description: The header, parameter or claim. Dots reach into a nested claim.
+                                  type: string
+                                prefix:
+                                  description: The start of the value.
+                                  type: string
+                                present:
+                                  description: Whether it is there at all.
+                                  type: boolean
+                                regex:
+                                  description: >-
+                                    A regular expression in RE2 style, found anywhere in the value. Anchor it with
+                                    `^` and `$`.
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                          host:
+                            description: The host, without port, case or a trailing dot.
+                            properties:
+                              exact:
+                                description: The whole value.
+                                type: string
+                              prefix:
+                                description: The start of the value.
+                                type: string
+                              regex:
+                                description: >-
+                                  A regular expression in RE2 style, found anywhere in the value. Anchor it with
+                                  `^` and `$`.
+                                type: string
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          jwtClaims:
+                            description: >-
+                              Conditions on the claims of a verified token; all must hold. Any element of an
+                              array claim may fit.
+                            items:
+                              properties:
+                                exact:
+                                  description: The whole value.
+                                  type: string
+                                name:
+                                  description: The header, parameter or claim. Dots reach into a nested claim.
+                                  type: string
+                                prefix:
+                                  description: The start of the value.
+                                  type: string
+                                present:
+                                  description: Whether it is there at all.
+                                  type: boolean
+                                regex:
+                                  description: >-
+                                    A regular expression in RE2 style, found anywhere in the value. Anchor it with
+                                    `^` and `$`.
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                          methods:
+                            description: Any of these methods.
+                            items:
+                              type: string
+                            type: array
+                          model:
+                            description: The model of an LLM call.
+                            properties:
+                              exact:
+                                description: The whole value.
+                                type: string
+                              prefix:
+                                description: The start of the value.
+                                type: string
+                              regex:
+                                description: >-
+                                  A regular expression in RE2 style, found anywhere in the value. Anchor it with
+                                  `^` and `$`.
+                                type: string
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          path:
+                            description: >-
+                              The path, without the query, compared without case. `prefix` matches whole
+                              segments, and `exact` ignores a trailing slash.
+                            properties:
+                              exact:
+                                description: The whole value.
+                                type: string
+                              prefix:
+                                description: The start of the value.
+                                type: string
+                              regex:
+                                description: >-
+                                  A regular expression in RE2 style, found anywhere in the value. Anchor it with
+                                  `^` and `$`.
+                                type: string
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          query:
+                            description: Conditions on query parameters; all must hold.
+                            items:
+                              properties:
+                                exact:
+                                  description: The whole value.
+                                  type: string
+                                name:
+                                  description: The header, parameter or claim. Dots reach into a nested claim.
+                                  type: string
+                                prefix:
+                                  description: The start of the value.
+                                  type: string
+                                present:
+                                  description: Whether it is there at all.
+                                  type: boolean
+                                regex:
+                                  description: >-
+                                    A regular expression in RE2 style, found anywhere in the value. Anchor it with
+                                    `^` and `$`.
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                    key:
+                      description: "One bucket for each combination of these values. Default: one bucket for all. Requests that lack a source share a bucket."
+                      items:
+                        properties:
+                          bodyField:
+                            description: This field of a JSON or form body, lower-cased. Dots reach into nested JSON.
+                            type: string
+                          consumerLabel:
+                            description: This label of the consumer. A known consumer without it skips the limit.
+                            type: string
+                          cookie:
+                            description: The value of this cookie.
+                            type: string
+                          from:
+                            description: >-
+                              A property of the request. IPv6 clients are keyed by their /64. `Namespace`,
+                              `ServiceAccount` and `Target` need `egress`.
+                            enum:
+                            - ClientIP
+                            - Path
+                            - Method
+                            - Host
+                            - Consumer
+                            - Model
+                            - Namespace
+                            - ServiceAccount
+                            - Target
+                            type: string
+                          header:
+                            description: The value of this header.
+                            type: string
+                          jwtClaim:
+                            description: This claim of a verified token. Dots reach into a nested claim.
+                            type: string
+                          orElse:
+                            description: Another source, for requests that lack this one.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          podLabel:
+                            description: "With `egress`: this label of the calling pod."
+                            type: string
+                          query:
+                            description: The value of this query parameter.
+                            type: string
+                          reveal:
+                            description: >-
+                              Show the value in status and logs. Otherwise header, query, cookie and body
+                              values appear only as fingerprints.
+                            type: boolean
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                    limit:
+                      description: The amount allowed, such as `100`, `"2M"` or `"12.50"`. `0` refuses all.
+                      x-kubernetes-preserve-unknown-fields: true
+                    match:
+                      description: "The limit applies to requests that any entry fits. Default: all requests."
+                      items:
+                        properties:
+                          authenticated:
+                            description: Whether the caller has a verified token or a known API key.
+                            type: boolean
+                          clientCIDRs:
+                            description: The client's address is in any of these ranges.
+                            items:
+                              type: string
+                            type: array
+                          consumerLabels:
+                            additionalProperties:
+                              type: string
+                            description: The caller is a known consumer with all these labels.
+                            type: object
+                          headers:
+                            description: Conditions on headers; all must hold.
+                            items:
+                              properties:
+                                exact:
+                                  description: The whole value.
+                                  type: string
+                                name:
+                                  description: The header, parameter or claim. Dots reach into a nested claim.
+                                  type: string
+                                prefix:
+                                  description: The start of the value.
+                                  type: string
+                                present:
+                                  description: Whether it is there at all.
+                                  type: boolean
+                                regex:
+                                  description: >-
+                                    A regular expression in RE2 style, found anywhere in the value. Anchor it with
+                                    `^` and `$`.
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                          host:
+                            description: The host, without port, case or a trailing dot.
+                            properties:
+                              exact:
+                                description: The whole value.
+                                type: string
+                              prefix:
+                                description: The start of the value.
+                                type: string
+                              regex:
+                                description: >-
+                                  A regular expression in RE2 style, found anywhere in the value. Anchor it with
+                                  `^` and `$`.
+                                type: string
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          jwtClaims:
+                            description: >-
+                              Conditions on the claims of a verified token; all must hold. Any element of an
+                              array claim may fit.
+                            items:
+                              properties:
+                                exact:
+                                  description: The whole value.
+                                  type: string
+                                name:
+                                  description: The header, parameter or claim. Dots reach into a nested claim.
+                                  type: string
+                                prefix:
+                                  description: The start of the value.
+                                  type: string
+                                present:
+                                  description: Whether it is there at all.
+                                  type: boolean
+                                regex:
+                                  description: >-
+                                    A regular expression in RE2 style, found anywhere in the value. Anchor it with
+                                    `^` and `$`.
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                          methods:
+                            description: Any of these methods.
+                            items:
+                              type: string
+                            type: array
+                          model:
+                            description: The model of an LLM call.
+                            properties:
+                              exact:
+                                description: The whole value.
+                                type: string
+                              prefix:
+                                description: The start of the value.
+                                type: string
+                              regex:
+                                description: >-
+                                  A regular expression in RE2 style, found anywhere in the value. Anchor it with
+                                  `^` and `$`.
+                                type: string
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          path:
+                            description: >-
+                              The path, without the query, compared without case. `prefix` matches whole
+                              segments, and `exact` ignores a trailing slash.
+                            properties:
+                              exact:
+                                description: The whole value.
+                                type: string
+                              prefix:
+                                description: The start of the value.
+                                type: string
+                              regex:
+                                description: >-
+                                  A regular expression in RE2 style, found anywhere in the value. Anchor it with
+                                  `^` and `$`.
+                                type: string
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          query:
+                            description: Conditions on query parameters; all must hold.
+                            items:
+                              properties:
+                                exact:
+                                  description: The whole value.
+                                  type: string
+                                name:
+                                  description: The header, parameter or claim. Dots reach into a nested claim.
+                                  type: string
+                                prefix:
+                                  description: The start of the value.
+                                  type: string
+                                present:
+                                  description: Whether it is there at all.
+                                  type: boolean
+                                regex:
+                                  description: >-
+                                    A regular expression in RE2 style, found anywhere in the value. Anchor it with
+                                    `^` and `$`.
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                    maxDelay:
+                      description: "Hold a request up to this long rather than refuse it. Default: 0, or a `LeakyBucket`'s drain time."
+                      type: string
+                    maxQueued:
+                      description: "How many requests may wait, for each key and pod. Default: 100."
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    mode:
+                      description: "`DryRun` trials this limit beside live ones."
+                      enum:
+                      - Enforce
+                      - DryRun
+                      type: string
+                    name:
+                      description: >-
+                        Unique in the policy. Usage follows the name through edits; changing `key`,
+                        `unit`, `algorithm` or `per` starts afresh.
+                      type: string
+                    overrides:
+                      description: Other amounts for particular keys. At most 10,000.
+                      items:
+                        properties:
+                          burst:
+                            description: "The bucket size for this key. Default: this override's `limit`."
+                            x-kubernetes-preserve-unknown-fields: true
+                          key:
+                            description: One value for each source of the limit's key, in order.
+                            items:
+                              type: string
+                            type: array
+                          limit:
+                            description: The amount allowed for this key.
+                            x-kubernetes-preserve-unknown-fields: true
+                        required:
+                        - key
+                        - limit
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                    per:
+                      description: "The period: `500ms`, `10s`, `1m`, `1h`, `1d`, `1w`, `1mo`, `1y`. Required except for `Concurrent`."
+                      type: string
+                    ramp:
+                      description: How fast use may grow.
+                      properties:
+                        above:
+                          description: >-
+                            The amount, over the limit's own period, that is always allowed. The ramp
+                            starts there.
+                          x-kubernetes-preserve-unknown-fields: true
+                        per:
+                          description: The time over which use may grow by `percent`.
+                          type: string
+                        percent:
+                          description: How much use may grow in each `per`, in percent.
+                          format: uint32
+                          minimum: 0.0
+                          type: integer
+                      required:
+                      - above
+                      - per
+                      - percent
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    replaces:
+                      description: "With `envoy`: limits that are skipped for a call that this one covers."
+                      items:
+                        type: string
+                      type: array
+                    scope:
+                      description: "`Cluster` (the default) shares the limit among the pods. `Pod` gives each its own."
+                      enum:
+                      - Cluster
+                      - Pod
+                      type: string
+                    targets:
+                      description: "With `egress`: the targets that this limit covers. When it is spent they are skipped, and the next target is tried."
+                      items:
+                        type: string
+                      type: array
+                    unit:
+                      description: "What is counted. Default: `Requests`. `Cost` needs `llm.prices`."
+                      enum:
+                      - Requests
+                      - Concurrent
+                      - Tokens
+                      - InputTokens
+                      - OutputTokens
+                      - Cost
+                      type: string
+                    whenIsolated:
+                      description: Overrides the policy's `whenIsolated`.
+                      enum:
+                      - Share
+                      - Allow
+                      - Deny
+                      type: string
+                  required:
+                  - limit
+                  - name
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              llm:
+                description: How LLM calls are counted and priced.
+                properties:
+                  accounting:
+                    description: "`Reserve` (the default) takes the input estimate plus the output cap, and settles afterwards. `Anthropic` charges output as it is produced. `OpenAI` takes the larger of cap and estimate, with no refund."
+                    enum:
+                    - Reserve
+                    - Anthropic
+                    - OpenAI
+                    type: string
+                  countCachedInput:
+                    description: "Whether input read from the provider's cache counts toward token limits. Default: false."
+                    type: boolean
+                  defaultMaxOutput:
+                    description: The output tokens reserved for a call that sets no cap.
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  marginPercent:
+                    description: "Added to the input estimate, in percent. Default: 0."
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  onUnknown:
+                    description: "What happens to an unpriced model or an unreadable generation request. Default: `Deny`."
+                    enum:
+                    - Deny
+                    - Allow
+                    type: string
+                  prices:
+                    description: Prices per million tokens, for `Cost` limits.
+                    items:
+                      properties:
+                        cacheWrite:
+                          description: "The price of a million input tokens written to the cache. Default: `input`."
+                          x-kubernetes-preserve-unknown-fields: true
+                        cachedInput:
+                          description: "The price of a million input tokens read from the cache. Default: `input`."
+                          x-kubernetes-preserve-unknown-fields: true
+                        input:
+                          description: The price of a million input tokens.
+                          x-kubernetes-preserve-unknown-fields: true
+                        model:
+                          description: A model's name, or the start of one followed by `*`.
+                          type: string
+                        output:
+                          description: "The price of a million output tokens. Default: 0, as for embeddings."
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - input
+                      - model
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              mode:
+                description: "`Enforce` (the default) refuses requests. `DryRun` only counts what would be refused, for every limit, so it is also the off switch."
+                enum:
+                - Enforce
+                - DryRun
+                type: string
+              ports:
+                description: "The inbound ports to limit, by number or container port name. Default: all captured ports."
+                items:
+                  x-kubernetes-int-or-string: true
+                type: array
+              response:
+                description: What replies look like.
+                properties:
+                  headers:
+                    description: "Which quota headers replies carry: `Standard` (the default: IETF `RateLimit` and `RateLimit-Policy`), `Draft6` (`RateLimit-Limit` and so on), `Legacy` (`X-RateLimit-Limit` and so on). `[]` is none. Between policies, the one that shows least wins."
+                    items:
+                      enum:
+                      - Standard
+                      - Draft6
+                      - Legacy
+                      type: string
+                    type: array
+                  status:
+                    description: "The status of a refusal, from 400 to 599. Default: 429."
+                    format: uint16
+                    maximum: 65535.0
+                    minimum: 0.0
+                    type: integer
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              selector:
+                description: The pods that share these limits. `{}` is every injected pod.
+                properties:
+                  matchExpressions:
+                    description: Conditions on labels that must all hold.
+                    items:
+                      properties:
+                        key:
+                          description: The label's name.
+                          type: string
+                        operator:
+                          description: How the label relates to `values`.
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          description: Required for `In` and `NotIn`.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: Labels that must all be present with these values.
+                    type: object
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              shedding:
+                description: Refuses the least important requests with 503 when a pod is busy.
+                properties:
+                  maxInFlight:
+                    description: How many requests one pod serves at once.
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  tiers:
+                    description: >-
+                      The first tier that matches a request decides when it is shed. With none, it is
+                      shed at 100%.
+                    items:
+                      properties:
+                        match:
+                          description: "The tier's requests: those that any entry fits. Default: all."
+                          items:
+                            properties:
+                              authenticated:
+                                description: Whether the caller has a verified token or a known API key.
+                                type: boolean
+                              clientCIDRs:
+                                description: The client's address is in any of these ranges.
+                                items:
+                                  type: string
+                                type: array
+                              consumerLabels:
+                                additionalProperties:
+                                  type: string
+                                description: The caller is a known consumer with all these labels.
+                                type: object
+                              headers:
+                                description: Conditions on headers; all must hold.
+                                items:
+                                  properties:
+                                    exact:
+                                      description: The whole value.
+                                      type: string
+                                    name:
+                                      description: The header, parameter or claim. Dots reach into a nested claim.
+                                      type: string
+                                    prefix:
+                                      description: The start of the value.
+                                      type: string
+                                    present:
+                                      description: Whether it is there at all.
+                                      type: boolean
+                                    regex:
+                                      description: >-
+                                        A regular expression in RE2 style, found anywhere in the value. Anchor it with
+                                        `^` and `$`.
+                                      type: string
+                                  required:
+                                  - name
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                type: array
+                              host:
+                                description: The host, without port, case or a trailing dot.
+                                properties:
+                                  exact:
+                                    description: The whole value.
+                                    type: string
+                                  prefix:
+                                    description: The start of the value.
+                                    type: string
+                                  regex:
+                                    description: >-
+                                      A regular expression in RE2 style, found anywhere in the value. Anchor it with
+                                      `^` and `$`.
+                                    type: string
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              jwtClaims:
+                                description: >-
+                                  Conditions on the claims of a verified token; all must hold. Any element of an
+                                  array claim may fit.
+                                items:
+                                  properties:
+                                    exact:
+                                      description: The whole value.
+                                      type: string
+                                    name:
+                                      description: The header, parameter or claim. Dots reach into a nested claim.
+                                      type: string
+                                    prefix:
+                                      description: The start of the value.
+                                      type: string
+                                    present:
+                                      description: Whether it is there at all.
+                                      type: boolean
+                                    regex:
+                                      description: >-
+                                        A regular expression in RE2 style, found anywhere in the value. Anchor it with
+                                        `^` and `$`.
+                                      type: string
+                                  required:
+                                  - name
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                type: array
+                              methods:
+                                description: Any of these methods.
+                                items:
+                                  type: string
+                                type: array
+                              model:
+                                description: The model of an LLM call.
+                                properties:
+                                  exact:
+                                    description: The whole value.
+                                    type: string
+                                  prefix:
+                                    description: The start of the value.
+                                    type: string
+                                  regex:
+                                    description: >-
+                                      A regular expression in RE2 style, found anywhere in the value. Anchor it with
+                                      `^` and `$`.
+                                    type: string
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              path:
+                                description: >-
+                                  The path, without the query, compared without case. `prefix` matches whole
+                                  segments, and `exact` ignores a trailing slash.
+                                properties:
+                                  exact:
+                                    description: The whole value.
+                                    type: string
+                                  prefix:
+                                    description: The start of the value.
+                                    type: string
+                                  regex:
+                                    description: >-
+                                      A regular expression in RE2 style, found anywhere in the value. Anchor it with
+                                      `^` and `$`.
+                                    type: string
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              query:
+                                description: Conditions on query parameters; all must hold.
+                                items:
+                                  properties:
+                                    exact:
+                                      description: The whole value.
+                                      type: string
+                                    name:
+                                      description: The header, parameter or claim. Dots reach into a nested claim.
+                                      type: string
+                                    prefix:
+                                      description: The start of the value.
+                                      type: string
+                                    present:
+                                      description: Whether it is there at all.
+                                      type: boolean
+                                    regex:
+                                      description: >-
+                                        A regular expression in RE2 style, found anywhere in the value. Anchor it with
+                                        `^` and `$`.
+                                      type: string
+                                  required:
+                                  - name
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                type: array
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          type: array
+                        name:
+                          description: Names the tier in refusals.
+                          type: string
+                        shedAtPercent:
+                          description: Shed once the pod is this full, from 0 to 100.
+                          format: uint8
+                          maximum: 255.0
+                          minimum: 0.0
+                          type: integer
+                      required:
+                      - name
+                      - shedAtPercent
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                required:
+                - maxInFlight
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              trustedHops:
+                description: >-
+                  How many proxies stand between every client and the pod, for when their
+                  addresses are not known. Not with `trustedProxies`.
+                format: uint8
+                maximum: 255.0
+                minimum: 0.0
+                type: integer
+              trustedProxies:
+                description: "Addresses or CIDRs of the proxies whose `X-Forwarded-For` is believed, read from the right. Default: nobody's."
+                items:
+                  type: string
+                type: array
+              whenIsolated:
+                description: "What a pod cut off from the majority does: `Share` (the default) keeps its side's fraction of each limit, `Allow` admits all, `Deny` answers 503."
+                enum:
+                - Share
+                - Allow
+                - Deny
+                type: string
+            required:
+            - selector
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            description: What the policy is doing.
+            nullable: true
+            properties:
+              conditions:
+                description: "`Accepted`, `Programmed`, `Synced` and `WouldLimit`."
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              observedGeneration:
+                description: The generation that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+            type: object
+        required:
+        - spec
+        title: RateLimitPolicy
+        type: object
+        x-kubernetes-preserve-unknown-fields: true
+    served: true
+    storage: true
+    subresources:
+      status: {}

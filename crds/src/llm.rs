@@ -1,0 +1,63 @@
+//! How LLM calls are counted and priced.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Quantity, is_default};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Llm {
+    /// Prices per million tokens, for `Cost` limits.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub prices: Vec<Price>,
+    /// Whether input read from the provider's cache counts toward token limits. Default: false.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub count_cached_input: bool,
+    /// The output tokens reserved for a call that sets no cap.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub default_max_output: Option<u32>,
+    /// Added to the input estimate, in percent. Default: 0.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub margin_percent: u32,
+    /// What happens to an unpriced model or an unreadable generation request. Default: `Deny`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub on_unknown: OnUnknown,
+    /// `Reserve` (the default) takes the input estimate plus the output cap, and settles afterwards. `Anthropic` charges output as it is produced. `OpenAI` takes the larger of cap and estimate, with no refund.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub accounting: Accounting,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Price {
+    /// A model's name, or the start of one followed by `*`.
+    pub model: String,
+    /// The price of a million input tokens.
+    pub input: Quantity,
+    /// The price of a million output tokens. Default: 0, as for embeddings.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub output: Quantity,
+    /// The price of a million input tokens read from the cache. Default: `input`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cached_input: Option<Quantity>,
+    /// The price of a million input tokens written to the cache. Default: `input`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cache_write: Option<Quantity>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum OnUnknown {
+    #[default]
+    Deny,
+    Allow,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Accounting {
+    #[default]
+    Reserve,
+    Anthropic,
+    #[serde(rename = "OpenAI")]
+    OpenAi,
+}

@@ -1,0 +1,1 @@
+//! What the injector and the sidecar agree on about a pod.

@@ -1,0 +1,206 @@
+//! The two resources, and the fields that cover a whole policy.
+
+use std::{borrow::Cow, fmt};
+
+use kube::CustomResource;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Consumer, Egress, Envoy, Jwt, Limit, Llm, Match, PolicyStatus, Selector, is_default,
+    stable_hash,
+};
+
+pub const API_VERSION: &str = "headgate.dev/v1alpha1";
+
+/// What to limit, and by how much.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "headgate.dev",
+    version = "v1alpha1",
+    kind = "RateLimitPolicy",
+    shortname = "hrlp",
+    category = "headgate",
+    namespaced,
+    status = "PolicyStatus",
+    derive = "PartialEq",
+    doc = "Rate limits that the selected pods of one namespace share."
+)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct PolicySpec {
+    /// The pods that share these limits. `{}` is every injected pod.
+    pub selector: Selector,
+    /// The namespaces whose pods are selected; `{}` is all of them. Only in a ClusterRateLimitPolicy, which requires it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub namespace_selector: Option<Selector>,
+    /// `Enforce` (the default) refuses requests. `DryRun` only counts what would be refused, for every limit, so it is also the off switch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mode: Option<Mode>,
+    /// A request must pass every limit that matches it. All are charged, or none. At most 256.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub limits: Vec<Limit>,
+    /// The inbound ports to limit, by number or container port name. Default: all captured ports.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<Port>,
+    /// What a pod cut off from the majority does: `Share` (the default) keeps its side's fraction of each limit, `Allow` admits all, `Deny` answers 503.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub when_isolated: Option<WhenIsolated>,
+    /// Addresses or CIDRs of the proxies whose `X-Forwarded-For` is believed, read from the right. Default: nobody's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub trusted_proxies: Vec<String>,
+    /// How many proxies stand between every client and the pod, for when their addresses are not known. Not with `trustedProxies`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub trusted_hops: u8,
+    /// How to verify bearer tokens. Claims count only from a verified token.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub jwt: Option<Jwt>,
+    /// Known API keys. The key is a bearer token, `x-api-key` or `x-goog-api-key`. At most 10,000.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub consumers: Vec<Consumer>,
+    /// How LLM calls are counted and priced.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub llm: Option<Llm>,
+    /// Refuses the least important requests with 503 when a pod is busy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shedding: Option<Shedding>,
+    /// What replies look like.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub response: ResponseStyle,
+    /// Limits calls out of the pods, instead of calls into them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub egress: Option<Egress>,
+    /// Makes the pods answer Envoy's rate limit calls on port 4743, instead of limiting calls into them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub envoy: Option<Envoy>,
+}
+
+/// What to limit, and by how much.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "headgate.dev",
+    version = "v1alpha1",
+    kind = "ClusterRateLimitPolicy",
+    shortname = "chrlp",
+    category = "headgate",
+    status = "PolicyStatus",
+    derive = "PartialEq",
+    doc = "Rate limits that the selected pods share across namespaces."
+)]
+pub struct ClusterPolicySpec {
+    #[serde(flatten)]
+    pub policy: PolicySpec,
+}
+
+impl PolicySpec {
+    pub fn is_dry_run(&self, limit: &Limit) -> bool {
+        self.mode == Some(Mode::DryRun) || limit.mode == Some(Mode::DryRun)
+    }
+
+    /// Changes whenever the limit or its effective mode does. Counts start afresh with it.
+    pub fn revision(&self, limit: &Limit) -> u64 {
+        stable_hash(&(limit, self.is_dry_run(limit)))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Namespaced,
+    Cluster,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Namespaced => "RateLimitPolicy",
+            Self::Cluster => "ClusterRateLimitPolicy",
+        }
+    }
+
+    pub fn from_name(name: &str) -> Option<Self> {
+        [Self::Namespaced, Self::Cluster].into_iter().find(|kind| kind.name() == name)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Mode {
+    #[default]
+    Enforce,
+    DryRun,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum WhenIsolated {
+    #[default]
+    Share,
+    Allow,
+    Deny,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(
+    untagged,
+    expecting = "expected a port: a number from 1 to 65535, or a container port's name"
+)]
+pub enum Port {
+    Number(u16),
+    Name(String),
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(number) => number.fmt(f),
+            Self::Name(name) => name.fmt(f),
+        }
+    }
+}
+
+impl JsonSchema for Port {
+    fn schema_name() -> Cow<'static, str> {
+        "Port".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"x-kubernetes-int-or-string": true})
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Shedding {
+    /// How many requests one pod serves at once.
+    pub max_in_flight: u32,
+    /// The first tier that matches a request decides when it is shed. With none, it is shed at 100%.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tiers: Vec<Tier>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Tier {
+    /// Names the tier in refusals.
+    pub name: String,
+    /// The tier's requests: those that any entry fits. Default: all.
+    #[serde(default, rename = "match", skip_serializing_if = "Vec::is_empty")]
+    pub matches: Vec<Match>,
+    /// Shed once the pod is this full, from 0 to 100.
+    pub shed_at_percent: u8,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ResponseStyle {
+    /// The status of a refusal, from 400 to 599. Default: 429.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub status: Option<u16>,
+    /// Which quota headers replies carry: `Standard` (the default: IETF `RateLimit` and `RateLimit-Policy`), `Draft6` (`RateLimit-Limit` and so on), `Legacy` (`X-RateLimit-Limit` and so on). `[]` is none. Between policies, the one that shows least wins.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub headers: Option<Vec<HeaderStyle>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum HeaderStyle {
+    Standard,
+    Draft6,
+    Legacy,
+}

@@ -1,0 +1,217 @@
+//! Checks on one limit.
+
+use std::{collections::HashSet, time};
+
+use super::{Field, matching, policy::not_with};
+use crate::{Algorithm, BILLION, DescriptorEntry, Duration, Limit, PolicySpec, Quantity, Unit};
+
+/// A sliding log keeps one entry for each request of a key's window.
+const MAX_SLIDING_LOG: u64 = 1000;
+
+pub(super) fn check(limit: &Limit, spec: &PolicySpec, field: &mut Field<'_>) {
+    amounts(limit, limit.limit, limit.burst, field);
+    unit(limit, spec, field);
+    timing(limit, field);
+    matching::matches(&limit.matches, spec, &mut field.at("match"));
+    matching::matches(&limit.except, spec, &mut field.at("except"));
+    field.at("key").each(&limit.key, 8, |source, field| matching::key_source(source, spec, field));
+    overrides(limit, &mut field.at("overrides"));
+    if let Some(charge_on) = &limit.charge_on {
+        let mut field = field.at("chargeOn");
+        field.require(
+            charge_on != &Default::default(),
+            "is empty, so nothing would count; list statuses or grpcCodes",
+        );
+        field.at("statuses").statuses(&charge_on.statuses);
+        field
+            .at("grpcCodes")
+            .each(&charge_on.grpc_codes, 17, |code, field| field.within(*code, 0, 16));
+    }
+    targets(limit, spec, &mut field.at("targets"));
+    if spec.envoy.is_some() {
+        descriptor(&limit.descriptor, &limit.replaces, spec, field);
+        let need_a_request = [
+            ("match", !limit.matches.is_empty()),
+            ("except", !limit.except.is_empty()),
+            ("key", !limit.key.is_empty()),
+            ("chargeOn", limit.charge_on.is_some()),
+            ("maxDelay", limit.max_delay.is_some()),
+            ("unit", limit.unit != Unit::Requests),
+        ];
+        not_with("envoy", &need_a_request, field);
+        field.at("algorithm").require(
+            limit.algorithm != Some(Algorithm::LeakyBucket),
+            "LeakyBucket holds requests, and Envoy does not wait; use TokenBucket",
+        );
+    } else {
+        let need_envoy = [
+            ("descriptor", !limit.descriptor.is_empty()),
+            ("replaces", !limit.replaces.is_empty()),
+        ];
+        not_with("no spec.envoy", &need_envoy, field);
+    }
+}
+
+/// Checks a `limit` and `burst`, of the limit itself or of an override.
+fn amounts(limit: &Limit, rate: Quantity, burst: Option<Quantity>, field: &mut Field<'_>) {
+    amount(rate, limit.unit, &mut field.at("limit"));
+    let algorithm = limit.effective_algorithm();
+    field.at("limit").require(
+        algorithm != Algorithm::SlidingLog || limit.unit != Unit::Requests || rate.whole() <= MAX_SLIDING_LOG,
+        format_args!("{rate} is more than a SlidingLog keeps; use at most {MAX_SLIDING_LOG}, or SlidingWindow"),
+    );
+    let Some(burst) = burst else { return };
+    let mut field = field.at("burst");
+    amount(burst, limit.unit, &mut field);
+    match algorithm {
+        _ if limit.unit == Unit::Concurrent => {
+            field.report("has no meaning with unit Concurrent; remove it")
+        }
+        Algorithm::LeakyBucket => {}
+        Algorithm::TokenBucket => field.require(
+            burst > Quantity::default() || rate == Quantity::default(),
+            "0 would refuse every request; use 1 for no bursts",
+        ),
+        other => field.report(format_args!(
+            "has no meaning with {other:?}; remove it, or set algorithm: TokenBucket"
+        )),
+    }
+}
+
+fn amount(amount: Quantity, unit: Unit, field: &mut Field<'_>) {
+    if unit == Unit::Cost {
+        field.within(amount, Quantity::default(), Quantity::from_whole(BILLION));
+    } else {
+        field.require(
+            amount.is_whole(),
+            format_args!(
+                "{amount} is not whole; use a whole number, with a longer per for a slower rate"
+            ),
+        );
+    }
+}
+
+fn unit(limit: &Limit, spec: &PolicySpec, field: &mut Field<'_>) {
+    if let Some(cost) = limit.cost {
+        amount(cost, limit.unit, &mut field.at("cost"));
+        field.at("cost").require(
+            cost > Quantity::default(),
+            "0 would charge nothing; use 1 or more, or except",
+        );
+    }
+    match limit.unit {
+        Unit::Requests => {}
+        Unit::Concurrent => {
+            let need_a_rate = [
+                ("per", limit.per.is_some()),
+                ("algorithm", limit.algorithm.is_some()),
+                ("ramp", limit.ramp.is_some()),
+                ("chargeOn", limit.charge_on.is_some()),
+            ];
+            not_with("unit Concurrent", &need_a_rate, field);
+        }
+        _ => {
+            let per_request =
+                [("cost", limit.cost.is_some()), ("chargeOn", limit.charge_on.is_some())];
+            not_with(&format!("unit {:?}", limit.unit), &per_request, field);
+        }
+    }
+    let inherits_prices =
+        spec.llm.is_none() && spec.egress.as_ref().is_some_and(|egress| egress.targets.is_empty());
+    field.at("unit").require(
+        limit.unit != Unit::Cost
+            || inherits_prices
+            || spec.llm.as_ref().is_some_and(|llm| !llm.prices.is_empty()),
+        "Cost needs prices; add spec.llm.prices",
+    );
+}
+
+fn timing(limit: &Limit, field: &mut Field<'_>) {
+    field.at("per").require(
+        limit.per.is_some() || limit.unit == Unit::Concurrent,
+        "is required; add a period such as per: 1s, or set unit: Concurrent",
+    );
+    let hour = Duration(time::Duration::from_secs(3600));
+    field.at("maxDelay").within(limit.max_delay.unwrap_or_default(), Duration::default(), hour);
+    if let Some(max_queued) = limit.max_queued {
+        field.at("maxQueued").within(max_queued, 0, 10_000);
+        field.at("maxQueued").require(
+            limit.max_delay.is_some() || limit.algorithm == Some(Algorithm::LeakyBucket),
+            "has no meaning when nothing waits; add maxDelay, or remove it",
+        );
+    }
+    if let Some(ramp) = &limit.ramp {
+        let mut field = field.at("ramp");
+        field.at("percent").within(ramp.percent, 1, 10_000);
+        field.at("per").require(ramp.per.0.as_secs() >= 1, "is too short; use 1s or more");
+        amount(ramp.above, limit.unit, &mut field.at("above"));
+        field
+            .at("above")
+            .require(ramp.above > Quantity::default(), "0 can never grow; use 1 or more");
+    }
+}
+
+fn overrides(limit: &Limit, field: &mut Field<'_>) {
+    let sources =
+        limit.key.len() + limit.descriptor.iter().filter(|entry| entry.forms_key()).count();
+    if sources == 0 {
+        return field.require(
+            limit.overrides.is_empty(),
+            "needs a key; add one to the limit, or remove it",
+        );
+    }
+    let mut keys = HashSet::new();
+    field.each(&limit.overrides, 10_000, |found, field| {
+        field.at("key").require(
+            found.key.len() == sources,
+            format_args!(
+                "has {} values; give {sources}, one for each source of the limit's key",
+                found.key.len()
+            ),
+        );
+        field.at("key").require(keys.insert(found.key.clone()), "is overridden twice; keep one");
+        amounts(limit, found.limit, found.burst, field);
+    });
+}
+
+fn targets(limit: &Limit, spec: &PolicySpec, field: &mut Field<'_>) {
+    let Some(egress) = &spec.egress else {
+        return field
+            .require(limit.targets.is_empty(), "has no meaning with no spec.egress; remove it");
+    };
+    field.each(&limit.targets, 32, |name, field| {
+        // A policy with no targets of its own names those of the policy that owns the egress.
+        field.require(
+            egress.targets.is_empty() || egress.targets.iter().any(|target| target.name == *name),
+            format_args!("{name:?} is not a target; use a name from spec.egress.targets"),
+        );
+    });
+}
+
+pub(super) fn descriptor(
+    entries: &[DescriptorEntry],
+    replaces: &[String],
+    spec: &PolicySpec,
+    field: &mut Field<'_>,
+) {
+    field.at("descriptor").require(
+        !entries.is_empty(),
+        "is required with envoy; add one such as [{key: remote_address}]",
+    );
+    field.at("descriptor").each(entries, 16, |entry, field| {
+        field.at("key").text(&entry.key);
+        if entry.value.is_some() {
+            not_with(
+                "value",
+                &[("prefix", entry.prefix.is_some()), ("shared", entry.shared)],
+                field,
+            );
+        }
+    });
+    field.at("replaces").each(replaces, 256, |name, field| {
+        field.require(
+            spec.limits.iter().any(|limit| limit.name == *name),
+            format_args!("{name:?} is not a limit; use a name from spec.limits"),
+        );
+    });
+}

@@ -1,0 +1,149 @@
+//! Checks on matches and key sources.
+
+use super::Field;
+use crate::{KeySource, Match, NamedMatch, PolicySpec, Property, TextMatch, compile_regex};
+
+const MAX_OR_ELSE: usize = 4;
+
+pub(super) fn matches(entries: &[Match], spec: &PolicySpec, field: &mut Field<'_>) {
+    field.each(entries, 64, |entry, field| {
+        field.require(
+            *entry != Match::default(),
+            "is empty; add a part such as path or methods, or remove the entry",
+        );
+        for (name, part) in [("path", &entry.path), ("host", &entry.host), ("model", &entry.model)]
+        {
+            if let Some(part) = part {
+                field.at(name).exactly_one(&options(part));
+                pattern(part, name != "model", &mut field.at(name));
+            }
+        }
+        literals(entry.path.as_ref(), &mut field.at("path"), |path| {
+            let is_path = path.starts_with('/') && !path.contains(['?', '*']);
+            (!is_path).then_some(
+                "is not a plain path; start it with /, and use prefix, regex or query for * and ?",
+            )
+        });
+        literals(entry.host.as_ref(), &mut field.at("host"), |host| {
+            let has_port = !host.starts_with('[') && host.contains(':');
+            (has_port || host.contains(['/', '*']))
+                .then_some("is not a plain host; leave out scheme and port, and use regex for *")
+        });
+        field.at("methods").each(&entry.methods, 32, |method, field| {
+            field.require(
+                method.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-')
+                    && !method.is_empty(),
+                format_args!("{method:?} is not a method; list each one apart, as in [GET, POST]"),
+            );
+        });
+        field.at("headers").each(&entry.headers, 32, |header, field| {
+            field.at("name").header_name(&header.name);
+            named(header, field);
+        });
+        field.at("query").each(&entry.query, 32, named);
+        field.at("jwtClaims").each(&entry.jwt_claims, 32, named);
+        field.at("clientCIDRs").cidrs(&entry.client_cidrs);
+        needs(!entry.jwt_claims.is_empty(), spec.jwt.is_some(), "jwt", &mut field.at("jwtClaims"));
+        let has_consumers = !spec.consumers.is_empty();
+        needs(
+            !entry.consumer_labels.is_empty(),
+            has_consumers,
+            "consumers",
+            &mut field.at("consumerLabels"),
+        );
+        let knows_callers = has_consumers || spec.jwt.is_some();
+        needs(
+            entry.authenticated.is_some(),
+            knows_callers,
+            "jwt or spec.consumers",
+            &mut field.at("authenticated"),
+        );
+    });
+}
+
+pub(super) fn key_source(source: &KeySource, spec: &PolicySpec, field: &mut Field<'_>) {
+    if source.chain().count() > MAX_OR_ELSE + 1 {
+        return field.report(format_args!("nests orElse too deeply; use at most {MAX_OR_ELSE}"));
+    }
+    let named_sources = [
+        ("header", &source.header),
+        ("query", &source.query),
+        ("cookie", &source.cookie),
+        ("bodyField", &source.body_field),
+        ("jwtClaim", &source.jwt_claim),
+        ("consumerLabel", &source.consumer_label),
+        ("podLabel", &source.pod_label),
+    ];
+    let mut options = named_sources.map(|(kind, name)| (kind, name.is_some())).to_vec();
+    options.push(("from", source.from.is_some()));
+    field.exactly_one(&options);
+    for (kind, name) in named_sources {
+        match name {
+            Some(name) if kind == "header" => field.at(kind).header_name(name),
+            Some(name) => field.at(kind).text(name),
+            None => {}
+        }
+    }
+    needs(source.jwt_claim.is_some(), spec.jwt.is_some(), "jwt", field);
+    let uses_consumer = source.consumer_label.is_some() || source.from == Some(Property::Consumer);
+    needs(uses_consumer, !spec.consumers.is_empty(), "consumers", field);
+    let uses_egress = source.pod_label.is_some()
+        || matches!(
+            source.from,
+            Some(Property::Namespace | Property::ServiceAccount | Property::Target)
+        );
+    needs(uses_egress, spec.egress.is_some(), "egress", field);
+    if let Some(next) = &source.or_else {
+        key_source(next, spec, &mut field.at("orElse"));
+    }
+}
+
+fn needs(is_used: bool, is_there: bool, what: &str, field: &mut Field<'_>) {
+    field
+        .require(!is_used || is_there, format_args!("needs spec.{what}; add that, or remove this"));
+}
+
+fn options(text: &TextMatch) -> Vec<(&'static str, bool)> {
+    vec![
+        ("exact", text.exact.is_some()),
+        ("prefix", text.prefix.is_some()),
+        ("regex", text.regex.is_some()),
+    ]
+}
+
+fn named(named: &NamedMatch, field: &mut Field<'_>) {
+    field.at("name").text(&named.name);
+    let text = named.text();
+    field.exactly_one(&[options(&text), vec![("present", named.present.is_some())]].concat());
+    pattern(&text, false, field);
+}
+
+fn pattern(text: &TextMatch, ignore_case: bool, field: &mut Field<'_>) {
+    let Some(pattern) = &text.regex else { return };
+    let mut field = field.at("regex");
+    field.text(pattern);
+    if pattern.len() <= 1024
+        && let Err(error) = compile_regex(pattern, ignore_case)
+    {
+        let error = error.to_string();
+        let cause = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
+        field.report(format_args!("{pattern:?} is not a usable pattern ({cause}); use RE2 syntax"));
+    }
+}
+
+/// Reports what `fault` finds in the `exact` or `prefix` of a match.
+fn literals(
+    text: Option<&TextMatch>,
+    field: &mut Field<'_>,
+    fault: impl Fn(&str) -> Option<&'static str>,
+) {
+    for (name, literal) in
+        text.iter().flat_map(|text| [("exact", &text.exact), ("prefix", &text.prefix)])
+    {
+        if let Some(literal) = literal
+            && let Some(fault) = fault(literal)
+        {
+            field.at(name).report(format_args!("{literal:?} {fault}"));
+        }
+    }
+}

@@ -1,0 +1,136 @@
+use headgate_crds::{Algorithm, Kind, PolicySpec, Problems};
+use serde_json::Value;
+
+fn parse(fields: &str) -> Result<PolicySpec, Problems> {
+    let spec: Value = serde_saphyr::from_str(&format!("{{selector: {{}}, {fields}}}")).unwrap();
+    PolicySpec::parse(Kind::Namespaced, &spec)
+}
+
+#[track_caller]
+fn assert_refused(fields: &str, field: &str, fix: &str) {
+    let problems = parse(fields).expect_err(fields);
+    assert!(
+        problems.0.iter().any(|problem| problem.field == field && problem.message.contains(fix)),
+        "{fields}: {problems}"
+    );
+}
+
+#[test]
+fn a_bad_limit_names_its_field_and_fix() {
+    for (limit, field, fix) in [
+        ("limit: 2m, per: 1s", "limit", "write \"2M\""),
+        ("limit: 0.5, per: 1s", "limit", "a longer per"),
+        ("limit: 5", "per", "per: 1s"),
+        ("limit: 5, per: 60", "per", "such as 60s"),
+        ("limit: 5, per: 1s, brust: 2", "brust", "`burst`"),
+        ("limit: 5, per: 1s, burst: 0", "burst", "use 1"),
+        ("limit: 5, per: 1d, burst: 2", "burst", "algorithm: TokenBucket"),
+        ("limit: 5, per: 1s, unit: Concurrent", "per", "remove it"),
+        ("limit: 5, per: 1s, unit: Cost", "unit", "spec.llm.prices"),
+        ("limit: 5M, per: 1s, algorithm: SlidingLog", "limit", "SlidingWindow"),
+        ("limit: 5, per: 1s, mode: dryrun", "mode", "`DryRun`"),
+        ("limit: 5, per: 1s, key: {header: a}", "key", "a list"),
+        ("limit: 5, per: 1s, key: [{header: a, cookie: b}]", "key[0]", "exactly one"),
+        ("limit: 5, per: 1s, key: [{header: 'a b'}]", "key[0].header", "x-api-key"),
+        (
+            "limit: 5, per: 1s, key: [{header: a, orElse: {jwtClaim: sub}}]",
+            "key[0].orElse",
+            "spec.jwt",
+        ),
+        ("limit: 5, per: 1s, match: [{}]", "match[0]", "add a part"),
+        ("limit: 5, per: 1s, match: [{path: /a}]", "match[0].path", "{field: value}"),
+        (
+            "limit: 5, per: 1s, match: [{path: {prefix: '/a/*'}}]",
+            "match[0].path.prefix",
+            "use prefix",
+        ),
+        (
+            "limit: 5, per: 1s, match: [{path: {regex: '('}}]",
+            "match[0].path.regex",
+            "unclosed group",
+        ),
+        (
+            "limit: 5, per: 1s, except: [{clientCIDRs: [10.0.0/8]}]",
+            "except[0].clientCIDRs[0]",
+            "10.0.0.0/8",
+        ),
+        (
+            "limit: 5, per: 1s, key: [{from: Path}], overrides: [{key: [a, b], limit: 1}]",
+            "overrides[0].key",
+            "give 1",
+        ),
+        ("limit: 5, per: 1s, descriptor: [{key: a}]", "descriptor", "spec.envoy"),
+    ] {
+        assert_refused(
+            &format!("limits: [{{name: a, {limit}}}]"),
+            &format!("spec.limits[0].{field}"),
+            fix,
+        );
+    }
+}
+
+#[test]
+fn a_bad_policy_field_names_its_field_and_fix() {
+    for (fields, field, fix) in [
+        ("mdoe: DryRun", "mdoe", "`mode`"),
+        ("namespaceSelector: {}", "namespaceSelector", "ClusterRateLimitPolicy"),
+        ("ports: ['8080']", "ports[0]", "without quotes"),
+        ("ports: [70000]", "ports[0]", "1 to 65535"),
+        ("trustedHops: 1, trustedProxies: [10.0.0.1]", "trustedHops", "keep one"),
+        ("response: {status: 200}", "response.status", "400 to 599"),
+        ("jwt: {issuer: a, audiences: [b]}", "jwt", "jwksUrl, jwks"),
+        (
+            "egress: {name: a, targets: [{name: b, url: api.example.com}]}",
+            "egress.targets[0].url",
+            "https://HOST",
+        ),
+        ("envoy: {domain: edge}", "limits[0].descriptor", "remote_address"),
+    ] {
+        assert_refused(
+            &format!("limits: [{{name: a, limit: 1, per: 1s}}], {fields}"),
+            &format!("spec.{field}"),
+            fix,
+        );
+    }
+    assert_refused(
+        "limits: [{name: a, limit: 1, per: 1s}, {name: a, limit: 2, per: 1s}]",
+        "spec.limits[1].name",
+        "twice",
+    );
+    assert_refused("limits: []", "spec.limits", "add one");
+}
+
+#[test]
+fn a_list_past_its_cap_is_refused() {
+    let limits: Vec<String> =
+        (0..257).map(|n| format!("{{name: l{n}, limit: 1, per: 1s}}")).collect();
+    assert!(parse(&format!("limits: [{}]", limits[..256].join(","))).is_ok());
+    assert_refused(&format!("limits: [{}]", limits.join(",")), "spec.limits", "at most 256");
+}
+
+#[test]
+fn messages_hold_no_key_and_no_control_character() {
+    let problems = parse(
+        r#"consumers: [{name: a, keySha256: [sk-secret]}], limits: [{name: "\e[2J", limit: 1, per: 1s}]"#,
+    );
+    let text = problems.unwrap_err().to_string();
+    assert!(text.contains("keySha256[0]") && text.contains("limits[0].name"), "{text}");
+    assert!(!text.contains("sk-secret") && !text.contains('\x1b'), "{text}");
+}
+
+#[test]
+fn long_periods_default_to_calendar_windows() {
+    let spec =
+        parse("limits: [{name: a, limit: 1, per: 1h}, {name: b, limit: 1, per: 1d}]").unwrap();
+    let algorithms: Vec<_> = spec.limits.iter().map(|limit| limit.effective_algorithm()).collect();
+    assert_eq!(algorithms, [Algorithm::TokenBucket, Algorithm::FixedWindow]);
+}
+
+#[test]
+fn a_revision_follows_meaning_and_not_spelling() {
+    let revision = |fields: &str| parse(fields).map(|spec| spec.revision(&spec.limits[0])).unwrap();
+    let first = revision("limits: [{name: a, limit: 1000, per: 1m}]");
+    assert_eq!(first, revision("limits: [{name: a, limit: 1k, per: 60s, key: null}]"));
+    assert_ne!(first, revision("limits: [{name: a, limit: 1001, per: 1m}]"));
+    assert_ne!(first, revision("mode: DryRun, limits: [{name: a, limit: 1000, per: 1m}]"));
+}
