@@ -1,12 +1,21 @@
 //! What the operator reports on a policy.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::{Mode, Quantity};
+
 /// The columns of `kubectl get`, as name, type and JSONPath.
-pub const PRINTER_COLUMNS: &[(&str, &str, &str)] =
-    &[("Mode", "string", ".spec.mode"), ("Age", "date", ".metadata.creationTimestamp")];
+pub const PRINTER_COLUMNS: &[(&str, &str, &str)] = &[
+    ("Mode", "string", ".status.mode"),
+    ("Accepted", "string", ".status.conditions[?(@.type==\"Accepted\")].status"),
+    ("Programmed", "string", ".status.conditions[?(@.type==\"Programmed\")].status"),
+    ("Sidecars", "string", ".status.sidecars"),
+    ("Refused", "integer", ".status.refused"),
+    ("Would-Refuse", "integer", ".status.wouldRefuse"),
+    ("Age", "date", ".metadata.creationTimestamp"),
+];
 
 /// What the policy is doing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -15,7 +24,57 @@ pub struct PolicyStatus {
     /// The generation that this status describes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// `Accepted`, `Programmed`, `Synced` and `WouldLimit`.
+    /// The mode in force.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mode: Option<Mode>,
+    /// Of the selected running pods, how many have the policy in force, such as `2/3`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sidecars: Option<String>,
+    /// The sum of `refused` over the limits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub refused: Option<i64>,
+    /// The sum of `wouldRefuse` over the limits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub would_refuse: Option<i64>,
+    /// `Accepted`, `Programmed` and `Synced`; `WouldLimit` with dry-run limits; `Warning`, `Stalled` and `Conflicted` while they hold.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
+    /// Counts for each limit, summed over pods, since the limit last changed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub limits: Vec<LimitStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct LimitStatus {
+    /// The limit's name.
+    pub name: String,
+    /// When the limit or its mode last changed.
+    pub since: Time,
+    /// Requests that fitted the limit.
+    pub allowed: i64,
+    /// Requests that this limit refused.
+    pub refused: i64,
+    /// Requests that passed only because the limit is a dry run.
+    pub would_refuse: i64,
+    /// The keys most refused, or that would have been. At most 5.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub top_keys: Vec<KeyStatus>,
+    /// The smallest limit that would have refused none of the traffic seen.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub suggested_limit: Option<Quantity>,
+    /// For a budget, or a fixed window of an hour or more: the most that any key has spent in this window.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub used: Option<Quantity>,
+    /// When that window ends.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resets_at: Option<Time>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct KeyStatus {
+    /// The key's fingerprint, or its value where the source says `reveal: true`.
+    pub key: String,
+    /// Its requests that were refused, or would have been. A lower bound.
+    pub refused: i64,
 }

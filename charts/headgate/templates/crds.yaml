@@ -18,9 +18,24 @@ spec:
   scope: Namespaced
   versions:
   - additionalPrinterColumns:
-    - jsonPath: .spec.mode
+    - jsonPath: .status.mode
       name: Mode
       type: string
+    - jsonPath: .status.conditions[?(@.type=="Accepted")].status
+      name: Accepted
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Programmed")].status
+      name: Programmed
+      type: string
+    - jsonPath: .status.sidecars
+      name: Sidecars
+      type: string
+    - jsonPath: .status.refused
+      name: Refused
+      type: integer
+    - jsonPath: .status.wouldRefuse
+      name: Would-Refuse
+      type: integer
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -1119,7 +1134,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: "`Accepted`, `Programmed`, `Synced` and `WouldLimit`."
+                description: "`Accepted`, `Programmed` and `Synced`; `WouldLimit` with dry-run limits; `Warning`, `Stalled` and `Conflicted` while they hold."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -1166,8 +1181,88 @@ spec:
                   - type
                   type: object
                 type: array
+              limits:
+                description: Counts for each limit, summed over pods, since the limit last changed.
+                items:
+                  properties:
+                    allowed:
+                      description: Requests that fitted the limit.
+                      format: int64
+                      type: integer
+                    name:
+                      description: The limit's name.
+                      type: string
+                    refused:
+                      description: Requests that this limit refused.
+                      format: int64
+                      type: integer
+                    resetsAt:
+                      description: When that window ends.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    since:
+                      description: When the limit or its mode last changed.
+                      format: date-time
+                      type: string
+                    suggestedLimit:
+                      description: The smallest limit that would have refused none of the traffic seen.
+                      x-kubernetes-preserve-unknown-fields: true
+                    topKeys:
+                      description: The keys most refused, or that would have been. At most 5.
+                      items:
+                        properties:
+                          key:
+                            description: "The key's fingerprint, or its value where the source says `reveal: true`."
+                            type: string
+                          refused:
+                            description: Its requests that were refused, or would have been. A lower bound.
+                            format: int64
+                            type: integer
+                        required:
+                        - key
+                        - refused
+                        type: object
+                      type: array
+                    used:
+                      description: "For a budget, or a fixed window of an hour or more: the most that any key has spent in this window."
+                      x-kubernetes-preserve-unknown-fields: true
+                    wouldRefuse:
+                      description: Requests that passed only because the limit is a dry run.
+                      format: int64
+                      type: integer
+                  required:
+                  - allowed
+                  - name
+                  - refused
+                  - since
+                  - wouldRefuse
+                  type: object
+                type: array
+              mode:
+                description: The mode in force.
+                enum:
+                - Enforce
+                - DryRun
+                - null
+                nullable: true
+                type: string
               observedGeneration:
                 description: The generation that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+              refused:
+                description: The sum of `refused` over the limits.
+                format: int64
+                nullable: true
+                type: integer
+              sidecars:
+                description: Of the selected running pods, how many have the policy in force, such as `2/3`.
+                nullable: true
+                type: string
+              wouldRefuse:
+                description: The sum of `wouldRefuse` over the limits.
                 format: int64
                 nullable: true
                 type: integer
@@ -1202,9 +1297,24 @@ spec:
   scope: Cluster
   versions:
   - additionalPrinterColumns:
-    - jsonPath: .spec.mode
+    - jsonPath: .status.mode
       name: Mode
       type: string
+    - jsonPath: .status.conditions[?(@.type=="Accepted")].status
+      name: Accepted
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Programmed")].status
+      name: Programmed
+      type: string
+    - jsonPath: .status.sidecars
+      name: Sidecars
+      type: string
+    - jsonPath: .status.refused
+      name: Refused
+      type: integer
+    - jsonPath: .status.wouldRefuse
+      name: Would-Refuse
+      type: integer
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -2341,7 +2451,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: "`Accepted`, `Programmed`, `Synced` and `WouldLimit`."
+                description: "`Accepted`, `Programmed` and `Synced`; `WouldLimit` with dry-run limits; `Warning`, `Stalled` and `Conflicted` while they hold."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -2388,8 +2498,88 @@ spec:
                   - type
                   type: object
                 type: array
+              limits:
+                description: Counts for each limit, summed over pods, since the limit last changed.
+                items:
+                  properties:
+                    allowed:
+                      description: Requests that fitted the limit.
+                      format: int64
+                      type: integer
+                    name:
+                      description: The limit's name.
+                      type: string
+                    refused:
+                      description: Requests that this limit refused.
+                      format: int64
+                      type: integer
+                    resetsAt:
+                      description: When that window ends.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    since:
+                      description: When the limit or its mode last changed.
+                      format: date-time
+                      type: string
+                    suggestedLimit:
+                      description: The smallest limit that would have refused none of the traffic seen.
+                      x-kubernetes-preserve-unknown-fields: true
+                    topKeys:
+                      description: The keys most refused, or that would have been. At most 5.
+                      items:
+                        properties:
+                          key:
+                            description: "The key's fingerprint, or its value where the source says `reveal: true`."
+                            type: string
+                          refused:
+                            description: Its requests that were refused, or would have been. A lower bound.
+                            format: int64
+                            type: integer
+                        required:
+                        - key
+                        - refused
+                        type: object
+                      type: array
+                    used:
+                      description: "For a budget, or a fixed window of an hour or more: the most that any key has spent in this window."
+                      x-kubernetes-preserve-unknown-fields: true
+                    wouldRefuse:
+                      description: Requests that passed only because the limit is a dry run.
+                      format: int64
+                      type: integer
+                  required:
+                  - allowed
+                  - name
+                  - refused
+                  - since
+                  - wouldRefuse
+                  type: object
+                type: array
+              mode:
+                description: The mode in force.
+                enum:
+                - Enforce
+                - DryRun
+                - null
+                nullable: true
+                type: string
               observedGeneration:
                 description: The generation that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+              refused:
+                description: The sum of `refused` over the limits.
+                format: int64
+                nullable: true
+                type: integer
+              sidecars:
+                description: Of the selected running pods, how many have the policy in force, such as `2/3`.
+                nullable: true
+                type: string
+              wouldRefuse:
+                description: The sum of `wouldRefuse` over the limits.
                 format: int64
                 nullable: true
                 type: integer
