@@ -1,0 +1,109 @@
+//! What the request path gives the limiter, and what it gets back.
+
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use crate::{KeyId, LimitId};
+
+/// What one request takes from one limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Charge {
+    /// A limit that is no longer configured lets the request pass.
+    pub limit: LimitId,
+    pub key: KeyId,
+    /// 0 takes nothing, but is refused if nothing is left.
+    pub cost: u64,
+}
+
+/// The answer to [`Limiter::decide`](crate::Limiter::decide).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Decision {
+    /// Every enforcing limit is charged.
+    Admit,
+    /// No limit is charged.
+    Refuse,
+    /// The request waits for a peer or for its turn. A [`Verdict`] with this ticket follows,
+    /// unless the ticket is cancelled.
+    Pending(Ticket),
+}
+
+/// Names a waiting request. Never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Ticket(pub(crate) u64);
+
+/// The end of a wait.
+#[derive(Clone, Debug)]
+pub struct Verdict {
+    pub ticket: Ticket,
+    pub admitted: bool,
+    pub readings: Readings,
+}
+
+/// One reading per charge, in the order of the charges.
+pub type Readings = SmallVec<[Reading; 2]>;
+
+/// A key's state after a decision, as this pod knows it. All zero for an unknown limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reading {
+    /// The key's limit, after overrides and ramp.
+    pub limit: u64,
+    pub remaining: u64,
+    /// Until the bucket is full or the window ends. Zero for slots.
+    pub reset: Duration,
+    /// Set on each enforcing limit that refuses the request, and never on a dry-run limit.
+    pub refusal: Option<Refusal>,
+    /// Settling it does nothing unless the request was admitted.
+    pub receipt: Receipt,
+}
+
+/// Why a limit refuses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// The same call fits after this long, if nothing else takes the room. For slots, which
+    /// come back at no known time, it is one second.
+    RetryAfter(Duration),
+    /// The cost is more than the limit ever admits at once, or the limit is 0.
+    NeverFits,
+    /// The pod is cut off, under [`WhenIsolated::Deny`](crate::WhenIsolated::Deny).
+    Isolated,
+}
+
+/// Proof of a charge, with which to [`settle`](crate::Limiter::settle) it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Receipt {
+    pub(crate) limit: LimitId,
+    pub(crate) key: KeyId,
+    pub(crate) cost: u64,
+    /// When it was charged, on the monotonic clock.
+    pub(crate) at: u64,
+    pub(crate) standing: Standing,
+}
+
+impl Receipt {
+    /// What the request has been charged so far.
+    pub fn cost(&self) -> u64 {
+        self.cost
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Standing {
+    #[default]
+    Void,
+    Charged,
+    /// A dry-run limit would have refused it: it counts as demand, but took nothing.
+    WouldRefuse,
+    /// A dry-run limit's verdict was still out when the receipt was written.
+    OnTrial(Ticket),
+}
+
+/// What a provider said about its own limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lower {
+    /// At most this much is left.
+    Remaining(u64),
+    /// Nothing passes for this long, up to a day.
+    Pause(Duration),
+}

@@ -1,0 +1,165 @@
+//! What the caller configures: groups of pods, and the limits they share.
+
+use std::time::Duration;
+
+/// The most keys a limit holds on one pod by default: under 16 MB.
+pub const DEFAULT_MAX_KEYS: usize = 280_000;
+
+/// The largest limit, burst or cost. Larger values count as this one.
+pub const MAX_AMOUNT: u64 = 4_000_000_000_000_000_000;
+
+/// A sliding log is exact up to this many entries per key. Past that, calls close together share
+/// an entry, which keeps them on the books at most 1/256 of the period too long.
+pub const MAX_LOG_ENTRIES: usize = 256;
+
+/// The two clocks, read by the caller.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Now {
+    /// Nanoseconds since any fixed moment, such as the start of the process.
+    pub mono: u64,
+    /// Nanoseconds since the Unix epoch. Only windows and checkpoints read it.
+    pub wall: u64,
+}
+
+/// A stable hash of a pod's UID or address. The caller authenticates it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PodId(pub u64);
+
+/// A policy: some limits, and the pods that share them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct GroupId(pub u64);
+
+/// A hash of a limit's policy, name, key, unit, algorithm and period. Usage follows it through
+/// edits of everything else.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LimitId(pub u64);
+
+/// A keyed fingerprint of a request's key, the same on every pod of the group.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct KeyId(pub u64);
+
+/// Limits, and the pods that share them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GroupSpec {
+    pub id: GroupId,
+    /// Every pod, in any order: unready, not yet started and terminating ones too. This pod
+    /// counts whether listed or not.
+    pub peers: Vec<PodId>,
+    pub limits: Vec<LimitSpec>,
+}
+
+/// One limit. Start from [`LimitSpec::new`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LimitSpec {
+    pub id: LimitId,
+    /// When it changes, the limit's statistics start again. Usage is kept.
+    pub revision: u64,
+    pub algorithm: Algorithm,
+    /// Units per period, or slots. 0 refuses everything.
+    pub limit: u64,
+    /// Ignored by [`Algorithm::Concurrent`].
+    pub per: Period,
+    /// A token bucket's size or a leaky bucket's queue; `None` is `limit`.
+    pub burst: Option<u64>,
+    pub overrides: Vec<Override>,
+    /// How long a request may be held rather than refused. `None` is a leaky bucket's drain
+    /// time, and zero for the other algorithms.
+    pub max_delay: Option<Duration>,
+    /// Requests that one pod holds for one key.
+    pub max_queued: u32,
+    /// After a refusal, the key is refused this long on every pod. Retries do not extend it.
+    pub block_for: Duration,
+    pub ramp: Option<Ramp>,
+    pub scope: Scope,
+    /// Count what would be refused, but never refuse or delay.
+    pub dry_run: bool,
+    pub when_isolated: WhenIsolated,
+    /// The most keys held on this pod. Past it, the least used are evicted.
+    pub max_keys: usize,
+}
+
+impl LimitSpec {
+    /// An enforcing, cluster-wide limit with every default.
+    pub fn new(id: LimitId, algorithm: Algorithm, limit: u64, per: Period) -> Self {
+        Self {
+            id,
+            revision: 0,
+            algorithm,
+            limit,
+            per,
+            burst: None,
+            overrides: Vec::new(),
+            max_delay: None,
+            max_queued: 100,
+            block_for: Duration::ZERO,
+            ramp: None,
+            scope: Scope::Cluster,
+            dry_run: false,
+            when_isolated: WhenIsolated::Share,
+            max_keys: DEFAULT_MAX_KEYS,
+        }
+    }
+}
+
+/// How usage is counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Algorithm {
+    /// Refills steadily up to `burst`. GCRA is the same thing.
+    TokenBucket,
+    /// Lets requests out evenly spaced, and queues up to `burst`.
+    LeakyBucket,
+    /// This window's count, plus the part of the last window's that the period still covers.
+    SlidingWindow,
+    /// Every call of the last period; see [`MAX_LOG_ENTRIES`].
+    SlidingLog,
+    /// A count per window of the UTC calendar.
+    FixedWindow,
+    /// Units in use at once, until they are released.
+    Concurrent,
+}
+
+/// The time a limit is stated for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Period {
+    /// Windows are counted from the Unix epoch, or from a Monday if they are whole weeks.
+    Every(Duration),
+    /// Calendar months; 12 is a year. Buckets and logs take a month as 1/12 of 365.25 days.
+    Months(u32),
+}
+
+/// Other numbers for one key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Override {
+    pub key: KeyId,
+    pub limit: u64,
+    /// `None` is this override's `limit`.
+    pub burst: Option<u64>,
+}
+
+/// How fast a key's use may grow: in each `per`, its limit is `percent` more than it used in the
+/// one before, at least `above` and at most the limit itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ramp {
+    pub percent: u32,
+    pub per: Duration,
+    /// In the limit's own units and period.
+    pub above: u64,
+}
+
+/// Who shares a limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Scope {
+    #[default]
+    Cluster,
+    Pod,
+}
+
+/// What a pod does while it is cut off from most of its group.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum WhenIsolated {
+    /// Keep to its side's fraction of the limit.
+    #[default]
+    Share,
+    Allow,
+    Deny,
+}

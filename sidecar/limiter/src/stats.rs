@@ -1,0 +1,79 @@
+//! What the limiter counts, for status and metrics.
+
+use std::time::Duration;
+
+use crate::{KeyId, PodId};
+
+/// One limit on this pod, since its revision last changed.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct LimitStats {
+    pub revision: u64,
+    /// When counting began, in nanoseconds since the Unix epoch.
+    pub since: u64,
+    /// Admitted requests that this limit passed.
+    pub allowed: u64,
+    pub refused: u64,
+    /// Admitted requests that this dry-run limit would have refused.
+    pub would_refuse: u64,
+    /// Up to ten keys with the most refusals, real or dry-run, most first. Counts are lower bounds.
+    pub most_refused: Vec<(KeyId, u64)>,
+    /// Keys with usage that were dropped because the table was full.
+    pub evictions: u64,
+    pub keys: usize,
+    /// Memory held for keys.
+    pub bytes: usize,
+    /// For a fixed window. Take the largest `used` over pods.
+    pub budget: Option<Budget>,
+    /// For a dry-run limit, the smallest `limit` that would have refused nothing on the keys that
+    /// this pod arbitrates. Take the largest over pods. `None` without traffic.
+    pub needed_limit: Option<u64>,
+}
+
+/// A fixed window's most used key, among those this pod arbitrates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Budget {
+    pub used: u64,
+    /// Nanoseconds since the Unix epoch.
+    pub resets_at: u64,
+}
+
+/// Totals for this pod since it started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct NodeStats {
+    /// Charges put to an arbiter on another pod.
+    pub asks: u64,
+    /// Requests held back by `max_delay`.
+    pub waits: u64,
+    /// Requests waiting now, for either reason.
+    pub pending: usize,
+    /// Times a peer was too slow and its backup took over.
+    pub failovers: u64,
+    pub messages_sent: u64,
+    pub messages_received: u64,
+    /// Messages from outside the group, and parts of messages with impossible values.
+    pub rejected: u64,
+}
+
+/// How well this pod hears one group.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct GroupHealth {
+    /// Pods that share the limits, this one included. Those that said goodbye do not count, nor
+    /// do those known not to have started.
+    pub peers: usize,
+    /// Those of them with no recent news, or that do not answer. Empty means in sync.
+    pub silent: Vec<PodId>,
+    /// Whether this pod's side is half of the group or less.
+    pub isolated: bool,
+    /// The slowest recent round trip, or the age of the oldest thing that a peer has yet to
+    /// acknowledge.
+    pub lag: Duration,
+}
+
+/// One key's state, as this pod knows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KeyUsage {
+    pub key: KeyId,
+    pub limit: u64,
+    pub used: u64,
+    pub remaining: u64,
+}
