@@ -1,0 +1,49 @@
+//! Builds a whole config from one stream's updates. Pure.
+
+use std::collections::{BTreeMap, HashSet};
+
+use headgate_proto::control::{Config, Identity, Pod, Policy, update::Change};
+
+#[derive(Default)]
+pub struct Staging {
+    identity: Option<Identity>,
+    pod: Option<Pod>,
+    policies: BTreeMap<String, Policy>,
+}
+
+impl Staging {
+    /// Returns the config to put in force when the change is a commit.
+    pub fn take(&mut self, change: Change) -> Option<Config> {
+        match change {
+            Change::Identity(identity) => self.identity = Some(identity),
+            Change::Pod(pod) => self.pod = Some(pod),
+            Change::Policy(policy) => {
+                let Policy { peers, checkpoints, .. } =
+                    self.policies.remove(&policy.uid).unwrap_or_default();
+                self.policies.insert(policy.uid.clone(), Policy { peers, checkpoints, ..policy });
+            }
+            Change::Peers(change) => {
+                let peers = &mut self.policies.get_mut(&change.policy)?.peers;
+                let left: HashSet<_> = change.left.iter().collect();
+                peers.retain(|peer| !left.contains(&peer.uid));
+                peers.extend(change.joined);
+            }
+            Change::Checkpoint(part) => self.policies.get_mut(&part.policy)?.checkpoints.push(part),
+            Change::Commit(commit) => return Some(self.commit(&commit.policies)),
+            Change::Leader(_) => {}
+        }
+        None
+    }
+
+    fn commit(&mut self, order: &[String]) -> Config {
+        let mut staged = std::mem::take(&mut self.policies);
+        let mut policies = Vec::new();
+        for mut policy in order.iter().filter_map(|uid| staged.remove(uid)) {
+            policy.peers.sort_by(|a, b| a.uid.cmp(&b.uid));
+            let checkpoints = std::mem::take(&mut policy.checkpoints);
+            self.policies.insert(policy.uid.clone(), policy.clone());
+            policies.push(Policy { checkpoints, ..policy });
+        }
+        Config { policies, identity: self.identity.clone(), pod: self.pod.clone() }
+    }
+}
