@@ -1,1 +1,37 @@
-//! Which limits a request meets, and under which keys.
+//! Which limits a request meets, and under which keys. No sockets, clock or async.
+//!
+//! A [`Policy`] is a compiled spec. A [`View`] is one request as that policy sees it, and each
+//! [`Rule`] tests the view. The sidecar, `headgate explain` and `headgate replay` share this code.
+
+mod body;
+mod client;
+mod consumers;
+mod descriptor;
+mod fingerprint;
+mod key;
+mod matcher;
+mod path;
+mod policy;
+mod request;
+mod rule;
+
+pub use client::X_FORWARDED_FOR;
+pub use consumers::bearer_tokens;
+pub use descriptor::{Coverage, DescriptorEntries};
+pub use fingerprint::{SHARED_KEY, Secret, show as show_key};
+pub use key::Buckets;
+pub use path::normalise as normalise_path;
+pub use policy::{Policy, Source};
+pub use request::{Pod, Request, View};
+pub use rule::{Rule, Skip};
+
+/// What validation should have caught.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("a regex cannot be used ({0}); use fewer or simpler ones")]
+    Regex(#[from] regex::Error),
+    #[error("a header name cannot be used")]
+    Header(#[from] http::header::InvalidHeaderName),
+    #[error("a key has no source")]
+    NoSource,
+}

@@ -1,0 +1,50 @@
+//! Keyed fingerprints, which stand for a key everywhere past the request itself.
+
+use std::hash::Hasher;
+
+use headgate_limiter::KeyId;
+use siphasher::sip::SipHasher13;
+
+/// The secret that all pods of a policy share.
+pub type Secret = [u8; 16];
+
+/// Where a value comes from. Equal values of different origins are different keys, so that a
+/// header cannot pose as someone's address or verified name and drain their bucket.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Origin {
+    Client,
+    Address,
+    Verified,
+}
+
+#[derive(Clone)]
+pub(crate) struct Fingerprint(SipHasher13);
+
+impl Fingerprint {
+    pub(crate) fn new(secret: &Secret) -> Self {
+        Self(SipHasher13::new_with_key(secret))
+    }
+
+    pub(crate) fn add(&mut self, origin: Origin, value: &[u8]) {
+        // The length keeps ["ab", "c"] apart from ["a", "bc"].
+        self.0.write(&((value.len() as u64) << 8 | origin as u64).to_le_bytes());
+        self.0.write(value);
+    }
+
+    pub(crate) fn finish(&self) -> KeyId {
+        KeyId(self.0.finish())
+    }
+}
+
+/// The one bucket of a limit without a key, and the one shared by requests that lack the key.
+pub const SHARED_KEY: KeyId = KeyId(0);
+
+/// How a key appears to people.
+pub fn show(key: KeyId) -> String {
+    if key == SHARED_KEY { "(shared)".into() } else { format!("{:08x}", key.0 >> 32) }
+}
+
+/// How a value that is no secret appears to people: short, and with no control characters.
+pub(crate) fn show_value(value: &[u8]) -> String {
+    String::from_utf8_lossy(value).chars().take(64).flat_map(char::escape_debug).collect()
+}

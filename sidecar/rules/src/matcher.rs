@@ -1,0 +1,202 @@
+//! Whether a request fits a `match` or an `except`.
+
+use headgate_crds::{Match, NamedMatch, TextMatch, compile_regex, parse_cidr};
+use ipnet::IpNet;
+use regex::Regex;
+
+use crate::{Error, View, path, request::Header};
+
+/// How to take a request that can be read in several ways, such as one with a repeated header.
+/// `match` needs any reading to fit and `except` needs all, so doubt always leads to the limit.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Readings {
+    Any,
+    All,
+}
+
+impl Readings {
+    /// False when there is nothing to read.
+    fn hold(self, mut fits: impl Iterator<Item = bool>) -> bool {
+        match self {
+            Self::Any => fits.any(|fits| fits),
+            Self::All => fits.next() == Some(true) && fits.all(|fits| fits),
+        }
+    }
+}
+
+/// One entry of a list: all its conditions must hold.
+pub(crate) struct Entry(Vec<Condition>);
+
+enum Condition {
+    PathExact(String),
+    PathPrefix(String),
+    /// An index into the policy's path patterns.
+    PathPattern(usize),
+    Methods(Vec<String>),
+    Host(Text),
+    Model(Text),
+    Header(Header, Text),
+    Query(String, Text),
+    Claim(String, Text),
+    Client(Vec<IpNet>),
+    ConsumerLabel(String, String),
+    Authenticated(bool),
+}
+
+enum Text {
+    Exact(String),
+    Prefix(String),
+    Pattern(Regex),
+    Present(bool),
+}
+
+impl Entry {
+    /// Adds each path regex to `path_patterns`, which the policy compiles together.
+    pub(crate) fn list(
+        entries: &[Match],
+        path_patterns: &mut Vec<String>,
+    ) -> Result<Vec<Self>, Error> {
+        entries.iter().map(|entry| Self::new(entry, path_patterns)).collect()
+    }
+
+    pub(crate) fn any_fits(entries: &[Self], view: &View<'_>, readings: Readings) -> bool {
+        entries.iter().any(|entry| entry.miss(view, readings).is_none())
+    }
+
+    fn new(entry: &Match, path_patterns: &mut Vec<String>) -> Result<Self, Error> {
+        let mut conditions = Vec::new();
+        if let Some(text) = &entry.path {
+            conditions.extend(
+                text.exact.iter().map(|exact| Condition::PathExact(path::canonical(exact))),
+            );
+            conditions.extend(
+                text.prefix.iter().map(|prefix| Condition::PathPrefix(path::canonical(prefix))),
+            );
+            if let Some(pattern) = &text.regex {
+                conditions.push(Condition::PathPattern(path_patterns.len()));
+                path_patterns.push(pattern.clone());
+            }
+        }
+        if !entry.methods.is_empty() {
+            conditions.push(Condition::Methods(entry.methods.clone()));
+        }
+        if let Some(text) = &entry.host {
+            let exact = text.exact.as_ref().map(|host| path::canonical_host(host.as_bytes()));
+            let prefix = text.prefix.as_ref().map(|prefix| prefix.to_ascii_lowercase());
+            conditions.push(Condition::Host(Text::new(
+                &TextMatch { exact, prefix, ..text.clone() },
+                true,
+            )?));
+        }
+        for header in &entry.headers {
+            conditions.push(Condition::Header(Header::new(&header.name)?, Text::named(header)?));
+        }
+        for parameter in &entry.query {
+            conditions.push(Condition::Query(parameter.name.clone(), Text::named(parameter)?));
+        }
+        for claim in &entry.jwt_claims {
+            conditions.push(Condition::Claim(claim.name.clone(), Text::named(claim)?));
+        }
+        if !entry.client_cidrs.is_empty() {
+            conditions.push(Condition::Client(
+                entry.client_cidrs.iter().filter_map(|cidr| parse_cidr(cidr)).collect(),
+            ));
+        }
+        let labels = entry.consumer_labels.iter();
+        conditions.extend(
+            labels.map(|(name, value)| Condition::ConsumerLabel(name.clone(), value.clone())),
+        );
+        conditions.extend(entry.authenticated.map(Condition::Authenticated));
+        if let Some(text) = &entry.model {
+            conditions.push(Condition::Model(Text::new(text, false)?));
+        }
+        Ok(Self(conditions))
+    }
+
+    /// The field of the first condition that does not hold, or `None` if the entry fits.
+    /// The model is tested last, so `model` means that all else fits.
+    pub(crate) fn miss(&self, view: &View<'_>, readings: Readings) -> Option<&'static str> {
+        self.0.iter().find(|condition| !condition.holds(view, readings)).map(Condition::field)
+    }
+}
+
+impl Condition {
+    fn holds(&self, view: &View<'_>, readings: Readings) -> bool {
+        match self {
+            Self::PathExact(exact) => readings.hold(
+                view.paths()
+                    .iter()
+                    .map(|path| path::without_trailing_slash(path).eq_ignore_ascii_case(exact)),
+            ),
+            Self::PathPrefix(prefix) => readings.hold(view.paths().iter().map(|path| {
+                path.as_bytes().split_at_checked(prefix.len()).is_some_and(|(start, rest)| {
+                    start.eq_ignore_ascii_case(prefix.as_bytes())
+                        && rest.first().is_none_or(|next| *next == b'/')
+                })
+            })),
+            Self::PathPattern(index) => readings.hold(view.path_hits(*index)),
+            Self::Methods(methods) => methods
+                .iter()
+                .any(|method| method.eq_ignore_ascii_case(view.request.head.method.as_str())),
+            Self::Host(text) => text.holds(view.hosts(), readings),
+            Self::Model(text) => text.holds(view.request.model.into_iter(), readings),
+            Self::Header(header, text) => {
+                text.holds(view.header(header).map(String::from_utf8_lossy), readings)
+            }
+            Self::Query(name, text) => text.holds(view.query(name), readings),
+            // A token is signed, so its array is no trick of the client's.
+            Self::Claim(name, text) => text.holds(view.claim(name), Readings::Any),
+            Self::Client(ranges) => ranges.iter().any(|range| range.contains(&view.client())),
+            Self::ConsumerLabel(name, value) => {
+                view.consumer().is_some_and(|consumer| consumer.labels.get(name) == Some(value))
+            }
+            Self::Authenticated(wanted) => {
+                (view.claims.is_some() || view.consumer().is_some()) == *wanted
+            }
+        }
+    }
+
+    fn field(&self) -> &'static str {
+        match self {
+            Self::PathExact(_) | Self::PathPrefix(_) | Self::PathPattern(_) => "path",
+            Self::Methods(_) => "methods",
+            Self::Host(_) => "host",
+            Self::Model(_) => "model",
+            Self::Header(..) => "headers",
+            Self::Query(..) => "query",
+            Self::Claim(..) => "jwtClaims",
+            Self::Client(_) => "clientCIDRs",
+            Self::ConsumerLabel(..) => "consumerLabels",
+            Self::Authenticated(_) => "authenticated",
+        }
+    }
+}
+
+impl Text {
+    fn new(text: &TextMatch, ignore_case: bool) -> Result<Self, Error> {
+        Ok(match (&text.exact, &text.regex) {
+            (Some(exact), _) => Self::Exact(exact.clone()),
+            (_, Some(pattern)) => Self::Pattern(compile_regex(pattern, ignore_case)?),
+            _ => Self::Prefix(text.prefix.clone().unwrap_or_default()),
+        })
+    }
+
+    fn named(named: &NamedMatch) -> Result<Self, Error> {
+        named
+            .present
+            .map_or_else(|| Self::new(&named.text(), false), |wanted| Ok(Self::Present(wanted)))
+    }
+
+    fn holds(&self, mut values: impl Iterator<Item = impl AsRef<str>>, readings: Readings) -> bool {
+        match self {
+            Self::Exact(exact) => readings.hold(values.map(|value| value.as_ref() == exact)),
+            Self::Prefix(prefix) => {
+                readings.hold(values.map(|value| value.as_ref().starts_with(prefix)))
+            }
+            Self::Pattern(pattern) => {
+                readings.hold(values.map(|value| pattern.is_match(value.as_ref())))
+            }
+            Self::Present(wanted) => values.next().is_some() == *wanted,
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! A policy, compiled.
+
+use std::sync::Arc;
+
+use headgate_crds::{Limit, PolicySpec, Tier, stable_hash};
+use headgate_limiter::{GroupId, GroupSpec, PodId};
+use regex::{RegexSet, RegexSetBuilder};
+
+use crate::{
+    Error, Pod, Rule, Secret, View,
+    client::Trust,
+    consumers::Consumers,
+    matcher::{Entry, Readings},
+};
+
+/// What a policy is made from.
+#[derive(Default)]
+pub struct Source {
+    /// Unique, and the same on every pod. Usage belongs to it.
+    pub uid: String,
+    pub name: String,
+    /// Already validated.
+    pub spec: PolicySpec,
+    pub secret: Secret,
+    pub pod: Arc<Pod>,
+    /// Limits that the sidecar adds for its own ends. Their names start with `_`, which no user's can.
+    pub internal_limits: Vec<Limit>,
+}
+
+pub struct Policy {
+    pub uid: String,
+    pub name: String,
+    pub spec: PolicySpec,
+    pub group: GroupId,
+    /// One for each of the spec's limits, in order, then the internal ones.
+    pub rules: Vec<Rule>,
+    pub(crate) secret: Secret,
+    pub(crate) pod: Arc<Pod>,
+    pub(crate) trust: Trust,
+    pub(crate) consumers: Consumers,
+    pub(crate) path_patterns: RegexSet,
+    tiers: Vec<Vec<Entry>>,
+}
+
+impl Policy {
+    pub fn new(source: Source) -> Result<Self, Error> {
+        let mut path_patterns = Vec::new();
+        let limits = source.spec.limits.iter().chain(&source.internal_limits);
+        let rules = limits
+            .map(|limit| Rule::new(limit, &source, &mut path_patterns))
+            .collect::<Result<_, _>>()?;
+        let Source { uid, name, spec, secret, pod, .. } = source;
+        let tiers = spec.shedding.iter().flat_map(|shedding| &shedding.tiers);
+        let tiers = tiers
+            .map(|tier| Entry::list(&tier.matches, &mut path_patterns))
+            .collect::<Result<_, _>>()?;
+        let path_patterns = RegexSetBuilder::new(path_patterns)
+            .case_insensitive(true)
+            .size_limit(64 << 20)
+            .build()?;
+        Ok(Self {
+            group: GroupId(stable_hash(&uid)),
+            trust: Trust::new(&spec),
+            consumers: Consumers::new(&spec.consumers),
+            uid,
+            name,
+            spec,
+            rules,
+            secret,
+            pod,
+            path_patterns,
+            tiers,
+        })
+    }
+
+    /// The rules of the limits that the user wrote.
+    pub fn own_rules(&self) -> &[Rule] {
+        &self.rules[..self.spec.limits.len()]
+    }
+
+    pub fn secret(&self) -> &Secret {
+        &self.secret
+    }
+
+    pub fn is_inbound(&self) -> bool {
+        self.spec.egress.is_none() && self.spec.envoy.is_none()
+    }
+
+    /// What the limiter needs to know.
+    pub fn group_spec(&self, peers: Vec<PodId>) -> GroupSpec {
+        GroupSpec {
+            id: self.group,
+            peers,
+            limits: self.rules.iter().map(|rule| rule.spec.clone()).collect(),
+        }
+    }
+
+    /// The first shedding tier that the request fits. A request that can be read in several ways
+    /// goes to whichever of its tiers is shed soonest.
+    pub fn tier(&self, view: &View<'_>) -> Option<&Tier> {
+        let tiers =
+            || self.spec.shedding.iter().flat_map(|shedding| &shedding.tiers).zip(&self.tiers);
+        let fits = |entries: &[Entry], readings| {
+            entries.is_empty() || Entry::any_fits(entries, view, readings)
+        };
+        let certain = tiers().position(|(_, entries)| fits(entries, Readings::All));
+        let possible = tiers().take(certain.map_or(usize::MAX, |position| position + 1));
+        possible
+            .filter(|(_, entries)| fits(entries, Readings::Any))
+            .map(|(tier, _)| tier)
+            .min_by_key(|tier| tier.shed_at_percent)
+    }
+}

@@ -1,0 +1,181 @@
+//! A request, and what one policy makes of it.
+
+use std::{borrow::Cow, cell::OnceCell, collections::BTreeMap, net::IpAddr};
+
+use headgate_crds::Consumer;
+use http::{HeaderName, header, request::Parts};
+use percent_encoding::percent_decode;
+use regex::SetMatches;
+use serde_json::Value;
+use smallvec::SmallVec;
+
+use crate::{Policy, X_FORWARDED_FOR, body, path};
+
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub head: &'a Parts,
+    /// The other end of the connection.
+    pub peer: IpAddr,
+    /// Empty unless a limit reads it.
+    pub body: &'a [u8],
+    pub model: Option<&'a str>,
+    /// The egress target being tried.
+    pub target: Option<&'a str>,
+}
+
+impl<'a> Request<'a> {
+    pub fn new(head: &'a Parts, peer: IpAddr) -> Self {
+        Self { head, peer, body: &[], model: None, target: None }
+    }
+}
+
+/// The pod that the sidecar runs in.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Pod {
+    pub namespace: String,
+    pub service_account: String,
+    pub labels: BTreeMap<String, String>,
+}
+
+/// A header under both its spellings: CGI and its heirs read `x_api_key` as `x-api-key`.
+pub(crate) struct Header {
+    pub(crate) name: HeaderName,
+    alias: Option<HeaderName>,
+}
+
+impl Header {
+    pub(crate) fn new(name: &str) -> Result<Self, http::header::InvalidHeaderName> {
+        let alias =
+            if name.contains('-') { name.replace('-', "_") } else { name.replace('_', "-") };
+        Ok(Self {
+            name: name.parse()?,
+            alias: if alias == name { None } else { Some(alias.parse()?) },
+        })
+    }
+}
+
+/// A request as one policy sees it. What is costly to work out is worked out once, when first needed.
+pub struct View<'a> {
+    pub(crate) policy: &'a Policy,
+    pub(crate) request: &'a Request<'a>,
+    pub(crate) claims: Option<&'a Value>,
+    paths: OnceCell<path::Spellings<'a>>,
+    path_hits: OnceCell<SmallVec<[(SetMatches, Option<SetMatches>); 1]>>,
+    client: OnceCell<IpAddr>,
+    consumer: OnceCell<Option<&'a Consumer>>,
+}
+
+impl<'a> View<'a> {
+    /// `claims` must come from a token that was verified against this policy's `jwt`.
+    pub fn new(policy: &'a Policy, request: &'a Request<'a>, claims: Option<&'a Value>) -> Self {
+        Self {
+            policy,
+            request,
+            claims,
+            paths: OnceCell::new(),
+            path_hits: OnceCell::new(),
+            client: OnceCell::new(),
+            consumer: OnceCell::new(),
+        }
+    }
+
+    pub fn client(&self) -> IpAddr {
+        *self
+            .client
+            .get_or_init(|| self.policy.trust.client(self.request.peer, &self.request.head.headers))
+    }
+
+    /// Whether the client's address was used, though a proxy that nobody trusts named another.
+    pub fn ignored_forwarding(&self) -> bool {
+        self.client.get().is_some()
+            && !self.policy.trust.covers(0, self.request.peer.to_canonical())
+            && self.request.head.headers.contains_key(&X_FORWARDED_FOR)
+    }
+
+    pub fn consumer(&self) -> Option<&'a Consumer> {
+        *self.consumer.get_or_init(|| {
+            self.policy
+                .spec
+                .consumers
+                .get(self.policy.consumers.identify(&self.request.head.headers)?)
+        })
+    }
+
+    pub(crate) fn paths(&self) -> &[Cow<'a, str>] {
+        self.paths.get_or_init(|| path::spellings(self.request.head.uri.path()))
+    }
+
+    /// For each spelling of the path, whether the policy's path pattern `index` fits it.
+    /// All the patterns are tried in one pass.
+    pub(crate) fn path_hits(&self, index: usize) -> impl Iterator<Item = bool> {
+        let patterns = &self.policy.path_patterns;
+        let hits = self.path_hits.get_or_init(|| {
+            let with_and_without_slash = |path: &Cow<str>| {
+                let trimmed = path.strip_suffix('/').filter(|rest| !rest.is_empty());
+                (patterns.matches(path), trimmed.map(|rest| patterns.matches(rest)))
+            };
+            self.paths().iter().map(with_and_without_slash).collect()
+        });
+        hits.iter().map(move |(whole, trimmed)| {
+            whole.matched(index) || trimmed.as_ref().is_some_and(|hits| hits.matched(index))
+        })
+    }
+
+    /// The host of the request's target and of each `Host` header; an app may read any of them.
+    pub(crate) fn hosts(&self) -> impl Iterator<Item = String> {
+        let head = self.request.head;
+        let target = head.uri.authority().map(|authority| authority.as_str().as_bytes());
+        let headers = head.headers.get_all(header::HOST).into_iter().map(|value| value.as_bytes());
+        target.into_iter().chain(headers).map(path::canonical_host)
+    }
+
+    pub(crate) fn header(&self, header: &Header) -> impl Iterator<Item = &'a [u8]> {
+        let head = self.request.head;
+        // HTTP/2 carries the host in the target.
+        let target = head.uri.authority().filter(|_| header.name == header::HOST);
+        let values = [Some(&header.name), header.alias.as_ref()]
+            .into_iter()
+            .flatten()
+            .flat_map(|name| head.headers.get_all(name));
+        values
+            .map(|value| value.as_bytes().trim_ascii())
+            .chain(target.map(|authority| authority.as_str().as_bytes()))
+    }
+
+    pub(crate) fn query(&self, name: &str) -> impl Iterator<Item = Cow<'a, str>> {
+        body::form_field(self.request.head.uri.query().unwrap_or_default().as_bytes(), name)
+    }
+
+    pub(crate) fn cookie(&self, name: &str) -> impl Iterator<Item = Cow<'a, [u8]>> {
+        let lines = self.request.head.headers.get_all(header::COOKIE).into_iter();
+        lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b';')).filter_map(move |pair| {
+            let (found, value) = pair.split_at(pair.iter().position(|byte| *byte == b'=')?);
+            let value = value[1..].trim_ascii();
+            let unquoted = value
+                .strip_prefix(b"\"")
+                .and_then(|rest| rest.strip_suffix(b"\""))
+                .unwrap_or(value);
+            found
+                .trim_ascii()
+                .eq_ignore_ascii_case(name.as_bytes())
+                .then(|| percent_decode(unquoted).into())
+        })
+    }
+
+    /// The claim's value, or each element of an array claim.
+    pub(crate) fn claim(&self, name: &str) -> impl Iterator<Item = Cow<'a, str>> {
+        // Names such as `https://example.com/plan` have dots of their own, so the whole name is tried first.
+        let claim = self.claims.and_then(|claims| {
+            claims
+                .get(name)
+                .or_else(|| name.split('.').try_fold(claims, |object, part| object.get(part)))
+        });
+        let values = claim.map_or(&[][..], |claim| {
+            claim.as_array().map_or(std::slice::from_ref(claim), Vec::as_slice)
+        });
+        values
+            .iter()
+            .filter(|value| !value.is_null())
+            .map(|value| value.as_str().map_or_else(|| value.to_string().into(), Cow::from))
+    }
+}

@@ -1,0 +1,215 @@
+//! One limit, compiled.
+
+use std::time::Duration;
+
+use headgate_crds::{
+    Algorithm, DEFAULT_MAX_QUEUED, KeySource, Limit, Period, Property, Scope, Unit, WhenIsolated,
+    stable_hash,
+};
+use headgate_limiter::{self as limiter, KeyId, LimitId, LimitSpec};
+
+use crate::{
+    Buckets, Error, Secret, Source, View, descriptor,
+    key::Key,
+    matcher::{Entry, Readings},
+};
+
+pub struct Rule {
+    /// `policy/limit`, as replies and metrics name it.
+    pub name: String,
+    pub limit: Limit,
+    /// What the limiter is told. Its overrides are sorted by key.
+    pub spec: LimitSpec,
+    /// What one request takes, unless the unit is metered.
+    pub cost: u64,
+    /// Whether its key has a `bodyField`.
+    pub reads_body: bool,
+    /// Whether it needs an LLM call's model or size.
+    pub reads_llm_call: bool,
+    /// Whether it is decided for each egress target that is tried.
+    pub is_per_target: bool,
+    /// Whether [`Self::describe_key`] can ever answer.
+    pub has_public_key: bool,
+    matches: Vec<Entry>,
+    except: Vec<Entry>,
+    key: Key,
+    secret: Secret,
+}
+
+/// Why a limit does not apply to a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Skip {
+    /// No entry of `match` fits. Names the field at which the last one failed.
+    Unmatched(&'static str),
+    Excepted,
+    /// The consumer lacks the label that the limit is keyed by.
+    Unlabelled,
+    OtherTarget,
+}
+
+impl Rule {
+    pub(crate) fn new(
+        limit: &Limit,
+        source: &Source,
+        path_patterns: &mut Vec<String>,
+    ) -> Result<Self, Error> {
+        let key = Key::new(&limit.key)?;
+        let sources = || limit.key.iter().flat_map(KeySource::chain);
+        let is_keyed_by = |property| sources().any(|source| source.from == Some(property));
+        let matches_model =
+            limit.matches.iter().chain(&limit.except).any(|entry| entry.model.is_some());
+        let mut rule = Self {
+            name: format!("{}/{}", source.name, limit.name),
+            limit: limit.clone(),
+            spec: limit_spec(limit, source),
+            cost: limit.cost.map_or(1, |cost| cost.whole()),
+            reads_body: sources().any(|source| source.body_field.is_some()),
+            reads_llm_call: limit.unit.is_metered()
+                || matches_model
+                || is_keyed_by(Property::Model),
+            is_per_target: !limit.targets.is_empty() || is_keyed_by(Property::Target),
+            has_public_key: key.can_be_described(),
+            matches: Entry::list(&limit.matches, path_patterns)?,
+            except: Entry::list(&limit.except, path_patterns)?,
+            key,
+            secret: source.secret,
+        };
+        let overrides = limit.overrides.iter().map(|found| limiter::Override {
+            key: rule.bucket_of(&found.key),
+            limit: limit.unit.to_base(found.limit),
+            burst: found.burst.map(|burst| limit.unit.to_base(burst)),
+        });
+        rule.spec.overrides = overrides.collect();
+        rule.spec.overrides.sort_by_key(|found| found.key);
+        Ok(rule)
+    }
+
+    /// The buckets that the request is charged to, or why there are none.
+    #[inline]
+    pub fn test(&self, view: &View<'_>) -> Result<Buckets, Skip> {
+        let mut miss = None;
+        if !self.matches.is_empty()
+            && self.matches.iter().all(|entry| {
+                miss = entry.miss(view, Readings::Any);
+                miss.is_some()
+            })
+        {
+            return Err(Skip::Unmatched(miss.unwrap_or_default()));
+        }
+        if Entry::any_fits(&self.except, view, Readings::All) {
+            return Err(Skip::Excepted);
+        }
+        let targets = &self.limit.targets;
+        if !targets.is_empty()
+            && !targets.iter().any(|name| Some(name.as_str()) == view.request.target)
+        {
+            return Err(Skip::OtherTarget);
+        }
+        Some(self.key.buckets(view)).filter(|buckets| !buckets.is_empty()).ok_or(Skip::Unlabelled)
+    }
+
+    /// Whether the limit may apply, before the request's model and target are known.
+    pub fn may_apply(&self, view: &View<'_>) -> bool {
+        let fits_so_far =
+            |entry: &Entry| matches!(entry.miss(view, Readings::Any), None | Some("model"));
+        (self.matches.is_empty() || self.matches.iter().any(fits_so_far))
+            && !Entry::any_fits(&self.except, view, Readings::All)
+    }
+
+    /// The request's key in words, unless part of it is a secret.
+    pub fn describe_key(&self, view: &View<'_>) -> Option<String> {
+        self.key.describe(view)
+    }
+
+    /// How many values make up a key.
+    pub fn key_parts(&self) -> usize {
+        self.limit.key.len()
+            + self.limit.descriptor.iter().filter(|entry| entry.forms_key()).count()
+    }
+
+    /// The bucket of a key as a person writes it, with one value for each part.
+    pub fn bucket_of(&self, values: &[String]) -> KeyId {
+        if self.limit.descriptor.is_empty() {
+            self.key.bucket_of(values, &self.secret)
+        } else {
+            descriptor::bucket(values.iter().map(String::as_str), &self.secret)
+        }
+    }
+
+    /// The most that `key` can be charged at once.
+    pub fn capacity(&self, key: KeyId) -> u64 {
+        let overrides = &self.spec.overrides;
+        let (limit, burst) = match overrides.binary_search_by_key(&key, |found| found.key) {
+            Ok(index) => (overrides[index].limit, overrides[index].burst),
+            Err(_) => (self.spec.limit, self.spec.burst),
+        };
+        burst.unwrap_or(limit)
+    }
+
+    pub fn is_internal(&self) -> bool {
+        self.limit.name.starts_with('_')
+    }
+}
+
+fn limit_spec(limit: &Limit, source: &Source) -> LimitSpec {
+    let base = |amount| limit.unit.to_base(amount);
+    let algorithm = match limit.effective_algorithm() {
+        _ if limit.unit == Unit::Concurrent => limiter::Algorithm::Concurrent,
+        Algorithm::TokenBucket | Algorithm::Gcra => limiter::Algorithm::TokenBucket,
+        Algorithm::LeakyBucket => limiter::Algorithm::LeakyBucket,
+        Algorithm::SlidingWindow => limiter::Algorithm::SlidingWindow,
+        Algorithm::SlidingLog => limiter::Algorithm::SlidingLog,
+        Algorithm::FixedWindow => limiter::Algorithm::FixedWindow,
+    };
+    let per = match limit.per {
+        Some(Period::Fixed(duration)) => limiter::Period::Every(duration.0),
+        Some(Period::Months(months)) => limiter::Period::Months(months),
+        None => limiter::Period::Every(Duration::from_secs(1)),
+    };
+    LimitSpec {
+        revision: source.spec.revision(limit),
+        burst: limit.burst.map(base),
+        max_delay: limit.max_delay.map(|delay| delay.0),
+        max_queued: limit.max_queued.unwrap_or(DEFAULT_MAX_QUEUED),
+        block_for: limit.block_for.unwrap_or_default().0,
+        ramp: limit.ramp.as_ref().map(|ramp| limiter::Ramp {
+            percent: ramp.percent,
+            per: ramp.per.0,
+            above: base(ramp.above),
+        }),
+        scope: match limit.scope {
+            Scope::Cluster => limiter::Scope::Cluster,
+            Scope::Pod => limiter::Scope::Pod,
+        },
+        dry_run: source.spec.is_dry_run(limit),
+        when_isolated: match limit.when_isolated.or(source.spec.when_isolated).unwrap_or_default() {
+            WhenIsolated::Share => limiter::WhenIsolated::Share,
+            WhenIsolated::Allow => limiter::WhenIsolated::Allow,
+            WhenIsolated::Deny => limiter::WhenIsolated::Deny,
+        },
+        ..LimitSpec::new(limit_id(limit, &source.uid), algorithm, base(limit.limit), per)
+    }
+}
+
+/// Usage follows this ID, in checkpoints too, so what goes into it must not change between releases.
+fn limit_id(limit: &Limit, policy_uid: &str) -> LimitId {
+    let without_reveal = |source: &KeySource| KeySource {
+        header: source.header.as_ref().map(|name| name.to_ascii_lowercase()),
+        reveal: false,
+        or_else: None,
+        ..source.clone()
+    };
+    let key: Vec<Vec<_>> =
+        limit.key.iter().map(|source| source.chain().map(without_reveal).collect()).collect();
+    let entries: Vec<_> =
+        limit.descriptor.iter().filter(|entry| entry.forms_key()).map(|entry| &entry.key).collect();
+    LimitId(stable_hash(&(
+        policy_uid,
+        &limit.name,
+        key,
+        entries,
+        limit.unit,
+        limit.effective_algorithm(),
+        limit.per,
+    )))
+}
