@@ -1,1 +1,157 @@
-//! What the injector and the sidecar agree on about a pod.
+//! What the injector, the operator and the sidecar agree on about a pod.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::Pod;
+use serde::{Deserialize, Serialize};
+
+/// Loopback only.
+pub const EGRESS_PORT: u16 = 4740;
+pub const ADMIN_PORT: u16 = 4741;
+pub const GOSSIP_PORT: u16 = 4742;
+pub const ENVOY_PORT: u16 = 4743;
+/// The only inbound port under `redirect` capture, and the first under `ports`.
+pub const INBOUND_PORT: u16 = 4750;
+
+pub const INJECT_LABEL: &str = "headgate.dev/inject";
+/// Holds the reason why a pod that opted in has no sidecar.
+pub const DECLINED_ANNOTATION: &str = "headgate.dev/declined";
+
+pub const SIDECAR_CONTAINER: &str = "headgate-sidecar";
+pub const CAPTURE_CONTAINER: &str = "headgate-capture";
+/// Holds the [`PodPlan`] as JSON.
+pub const PLAN_ENV: &str = "HEADGATE_POD";
+
+pub const TOKEN_AUDIENCE: &str = "headgate.dev";
+pub const TOKEN_DIR: &str = "/var/run/headgate/token";
+pub const TOKEN_PATH: &str = "/var/run/headgate/token/token";
+pub const STATE_DIR: &str = "/var/run/headgate/state";
+
+/// Forwarded probes are served under this path of the admin port.
+pub const PROBE_PREFIX: &str = "/probe/";
+/// Carries [`PodPlan::probe_token`].
+pub const PROBE_HEADER: &str = "headgate-probe";
+
+/// How one pod's traffic reaches its sidecar.
+///
+/// A plan lives as long as its pod, and operators of other releases read it. So every field has a
+/// default and unknown ones are ignored.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodPlan {
+    pub capture: Capture,
+    /// The app's declared TCP ports, less the skipped ones.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<Port>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub skip_ports: Vec<u16>,
+    /// The probes and hooks that the sidecar forwards, by `CONTAINER/KIND`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub probes: BTreeMap<String, Probe>,
+    /// Known only to readers of the pod's spec, such as the kubelet. Without it any client could
+    /// call the app past the limits, or set off its `preStop` hook.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub probe_token: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Capture {
+    /// An nftables rule sends every inbound TCP connection to the sidecar.
+    Redirect,
+    /// The names of the app's ports move to the sidecar.
+    #[default]
+    Ports,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Port {
+    pub number: u16,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    /// Under `ports` capture, the sidecar's port that took over `name`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub proxy: Option<u16>,
+}
+
+/// A probe or lifecycle hook as the pod declared it.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Probe {
+    pub protocol: ProbeProtocol,
+    pub port: u16,
+    /// The HTTP path, or the gRPC service.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub target: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub headers: Vec<(String, String)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum ProbeProtocol {
+    #[default]
+    Http,
+    Https,
+    Grpc,
+    Tcp,
+}
+
+impl PodPlan {
+    /// The plan of a pod that has a sidecar.
+    pub fn of(pod: &Pod) -> Option<Self> {
+        serde_json::from_str(plan_text(pod)?).ok()
+    }
+
+    /// Whether a Service whose `targetPort` is this number reaches the app past the sidecar,
+    /// without the pod having asked for that. It holds for undeclared ports too.
+    pub fn is_bypassed_by(&self, target_port: u16) -> bool {
+        self.capture == Capture::Ports
+            && !self.skip_ports.contains(&target_port)
+            && !self.listens_on(target_port)
+    }
+
+    /// Whether the sidecar takes this port for itself.
+    pub fn listens_on(&self, port: u16) -> bool {
+        (EGRESS_PORT..=ENVOY_PORT).contains(&port)
+            || (self.capture == Capture::Redirect && port == INBOUND_PORT)
+            || self.ports.iter().any(|mapped| mapped.proxy == Some(port))
+    }
+}
+
+pub fn has_sidecar(pod: &Pod) -> bool {
+    plan_text(pod).is_some()
+}
+
+/// A pod's own label outranks its namespace's.
+pub fn opted_in(
+    pod_labels: &BTreeMap<String, String>,
+    namespace_labels: &BTreeMap<String, String>,
+) -> bool {
+    match pod_labels.get(INJECT_LABEL).map(String::as_str) {
+        Some("enabled") => true,
+        Some("disabled") => false,
+        _ => namespace_labels.get(INJECT_LABEL).is_some_and(|value| value == "enabled"),
+    }
+}
+
+/// Why the injector admitted this pod without a sidecar.
+pub fn declined(pod: &Pod) -> Option<&str> {
+    pod.metadata.annotations.as_ref()?.get(DECLINED_ANNOTATION).map(String::as_str)
+}
+
+/// The number and original name of each declared port for which [`PodPlan::is_bypassed_by`] holds.
+pub fn bypassed_ports(pod: &Pod) -> Vec<(u16, Option<String>)> {
+    let plan = PodPlan::of(pod).unwrap_or_default();
+    let bypassed = plan.ports.iter().filter(|port| plan.is_bypassed_by(port.number));
+    bypassed.map(|port| (port.number, port.name.clone())).collect()
+}
+
+/// The chart's own pods run the sidecar as their main container.
+fn plan_text(pod: &Pod) -> Option<&str> {
+    let spec = pod.spec.as_ref()?;
+    let mut containers = spec.init_containers.iter().flatten().chain(&spec.containers);
+    let sidecar = containers.find(|container| container.name == SIDECAR_CONTAINER)?;
+    sidecar.env.as_ref()?.iter().find(|variable| variable.name == PLAN_ENV)?.value.as_deref()
+}

@@ -4,3 +4,8 @@
 pub mod control {
     tonic::include_proto!("headgate.control.v1");
 }
+
+/// Envoy's rate limit service.
+pub mod envoy {
+    tonic::include_proto!("envoy.service.ratelimit.v3");
+}

@@ -1,0 +1,228 @@
+//! Why a request was refused, and the reply that says so.
+
+use std::{fmt::Write, time::Duration};
+
+use headgate_crds::Unit;
+use headgate_limiter::Refusal as Cause;
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header::RETRY_AFTER};
+use smallvec::SmallVec;
+use tonic::Code;
+
+use super::{Entries, Entry, HeaderStyles, headers::seconds};
+use crate::{
+    Sidecar,
+    body::Body,
+    problem::{self, Problem},
+};
+
+static HEADGATE_REASON: HeaderName = HeaderName::from_static("headgate-reason");
+/// Some SDKs would sleep through any `Retry-After`, however long, unless told not to retry.
+const LONGEST_SDK_WAIT: u64 = 60;
+/// For causes that end at no known time.
+const SHORT_WAIT: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    RequestLimited,
+    TokenLimited,
+    ConcurrencyLimited,
+    BudgetExceeded,
+    TooLarge,
+    Shed,
+    Isolated,
+}
+
+impl Reason {
+    /// The value of `Headgate-Reason`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::RequestLimited => "request_limited",
+            Self::TokenLimited => "token_limited",
+            Self::ConcurrencyLimited => "concurrency_limited",
+            Self::BudgetExceeded => "budget_exceeded",
+            Self::TooLarge => "too_large",
+            Self::Shed => "shed",
+            Self::Isolated => "isolated",
+        }
+    }
+
+    fn is_unavailable(self) -> bool {
+        matches!(self, Self::Shed | Self::Isolated)
+    }
+}
+
+pub struct Refusal {
+    pub reason: Reason,
+    /// `None` if waiting will not help.
+    pub retry_after: Option<Duration>,
+    /// Every bucket that the request met, broken or not. Boxed, since refusals travel in futures.
+    pub entries: Box<Entries>,
+    styles: HeaderStyles,
+    /// The `policy/tier` that was shed.
+    tier: Option<String>,
+}
+
+impl Refusal {
+    /// The broken limit that will take longest to mend gives the reason and the wait.
+    pub fn limited(sidecar: &Sidecar, entries: Entries, styles: HeaderStyles) -> Self {
+        let (reason, retry_after) =
+            worst(&entries).map_or((Reason::RequestLimited, Some(SHORT_WAIT)), judge);
+        let refusal = Self { reason, retry_after, entries: Box::new(entries), styles, tier: None };
+        let second = sidecar.engine.uptime().as_secs();
+        for entry in refusal
+            .broken()
+            .filter(|entry| entry.notes().may_log(second, sidecar.settings.log_refusals))
+        {
+            let (limit, key) = (&entry.rule().name, entry.notes().show(entry.key));
+            tracing::info!(limit, key, reason = judge(entry).0.name(), "refused");
+        }
+        refusal
+    }
+
+    pub(super) fn shed(tier: String) -> Self {
+        let (entries, styles) = Default::default();
+        Self {
+            reason: Reason::Shed,
+            retry_after: Some(SHORT_WAIT),
+            entries,
+            styles,
+            tier: Some(tier),
+        }
+    }
+
+    pub fn broken(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().filter(|entry| entry.reading.refusal.is_some())
+    }
+
+    /// The limit that gives the reason. `None` for a shed request.
+    pub fn worst(&self) -> Option<&Entry> {
+        worst(&self.entries)
+    }
+
+    pub fn status(&self) -> StatusCode {
+        let chosen = self
+            .worst()
+            .and_then(|entry| StatusCode::from_u16(entry.policy.spec.response.status?).ok());
+        match self.reason {
+            Reason::Shed | Reason::Isolated => StatusCode::SERVICE_UNAVAILABLE,
+            Reason::BudgetExceeded => StatusCode::PAYMENT_REQUIRED,
+            _ => chosen.unwrap_or(StatusCode::TOO_MANY_REQUESTS),
+        }
+    }
+
+    /// One sentence for the caller, naming the limit and its unit.
+    pub fn detail(&self) -> String {
+        let Some(entry) = self.worst() else {
+            return "the service is too busy for this request".into();
+        };
+        let rule = entry.rule();
+        let (unit, name) = (rule.limit.unit, &rule.name);
+        let noun = match unit {
+            Unit::Requests => "requests",
+            Unit::Concurrent => "concurrent requests",
+            Unit::Tokens => "tokens",
+            Unit::InputTokens => "input tokens",
+            Unit::OutputTokens => "output tokens",
+            Unit::Cost => "in spend",
+        };
+        let mut detail = String::with_capacity(128);
+        let _ = write!(detail, "{name} allows {} {noun}", unit.to_quantity(entry.reading.limit));
+        if let Some(per) = rule.limit.per {
+            let _ = write!(detail, " per {per}");
+        }
+        let _ = match self.reason {
+            Reason::Isolated => {
+                write!(detail, ", and cannot be checked while this pod is cut off from its peers")
+            }
+            Reason::TooLarge => write!(
+                detail,
+                ", and can never admit this request, which needs {}",
+                unit.to_quantity(entry.requested)
+            ),
+            Reason::BudgetExceeded => write!(detail, ", and too little of that budget is left"),
+            _ => Ok(()),
+        };
+        detail
+    }
+
+    /// A problem, or a gRPC status if the request's headers call for one.
+    pub fn reply(&self, request: &HeaderMap) -> Response<Body> {
+        let detail = self.detail();
+        let mut response = if problem::is_grpc(request) {
+            self.grpc_status(&detail)
+        } else {
+            self.problem(&detail)
+        };
+        self.write_headers(response.headers_mut());
+        response
+    }
+
+    /// The headers that go with any body.
+    pub fn write_headers(&self, headers: &mut HeaderMap) {
+        headers.insert(&HEADGATE_REASON, HeaderValue::from_static(self.reason.name()));
+        let wait = self.retry_after.map(|wait| seconds(wait).max(1));
+        if let Some(wait) = wait {
+            headers.insert(RETRY_AFTER, wait.into());
+        }
+        if wait.is_none_or(|wait| wait > LONGEST_SDK_WAIT) {
+            headers.insert("x-should-retry", HeaderValue::from_static("false"));
+        }
+        if !self.reason.is_unavailable() {
+            self.styles.write(&self.entries, true, headers);
+        }
+    }
+
+    fn problem(&self, detail: &str) -> Response<Body> {
+        let (kind, title) = if self.reason.is_unavailable() {
+            (
+                "https://iana.org/assignments/http-problem-types#temporary-reduced-capacity",
+                "Temporarily reduced capacity",
+            )
+        } else {
+            ("https://iana.org/assignments/http-problem-types#quota-exceeded", "Quota exceeded")
+        };
+        let mut names: SmallVec<[&str; 4]> = self
+            .broken()
+            .map(|entry| entry.rule().name.as_str())
+            .chain(self.tier.as_deref())
+            .collect();
+        names.dedup();
+        Problem { kind, title, status: self.status().as_u16(), detail, violated_policies: &names }
+            .into_response()
+    }
+
+    fn grpc_status(&self, detail: &str) -> Response<Body> {
+        let mut response = problem::grpc(
+            if self.reason.is_unavailable() { Code::Unavailable } else { Code::ResourceExhausted },
+            detail,
+        );
+        // A negative pushback tells the client not to retry.
+        let pushback = self
+            .retry_after
+            .map_or(-1, |wait| wait.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(i32::MAX));
+        response.headers_mut().insert("grpc-retry-pushback-ms", pushback.into());
+        response
+    }
+}
+
+fn worst(entries: &[Entry]) -> Option<&Entry> {
+    let broken = entries.iter().filter(|entry| entry.reading.refusal.is_some());
+    broken.rev().max_by_key(|entry| judge(entry).1.unwrap_or(Duration::MAX))
+}
+
+/// A broken limit's reason and wait.
+fn judge(entry: &Entry) -> (Reason, Option<Duration>) {
+    let limit = &entry.rule().limit;
+    match entry.reading.refusal {
+        Some(Cause::RetryAfter(_)) if limit.is_budget() => (Reason::BudgetExceeded, None),
+        Some(Cause::RetryAfter(wait)) if limit.unit == Unit::Requests => {
+            (Reason::RequestLimited, Some(wait))
+        }
+        Some(Cause::RetryAfter(wait)) if limit.unit == Unit::Concurrent => {
+            (Reason::ConcurrencyLimited, Some(wait))
+        }
+        Some(Cause::RetryAfter(wait)) => (Reason::TokenLimited, Some(wait)),
+        Some(Cause::Isolated) => (Reason::Isolated, Some(SHORT_WAIT)),
+        Some(Cause::NeverFits) | None => (Reason::TooLarge, None),
+    }
+}

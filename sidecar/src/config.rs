@@ -1,0 +1,123 @@
+//! The policies in force, with what the sidecar keeps for each.
+
+use std::{
+    collections::BTreeMap,
+    ops::Deref,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, AtomicU64},
+    },
+};
+
+use anyhow::Context;
+use headgate_crds::{Kind, Mode, PolicySpec};
+use headgate_proto::control;
+use headgate_rules::{self as rules, Pod};
+
+use crate::{
+    admission::{HeaderStyles, KeyNotes},
+    egress, envoy,
+    jwt::Verifier,
+    sidecar::Settings,
+};
+
+#[derive(Default)]
+pub struct Config {
+    /// In order of precedence.
+    pub policies: Vec<Arc<Policy>>,
+    /// Why the newest generation of a policy is not in force, by UID.
+    pub refused: BTreeMap<String, String>,
+    pub pod: Arc<Pod>,
+}
+
+pub struct Policy {
+    compiled: rules::Policy,
+    /// Empty for a cluster policy.
+    pub namespace: String,
+    pub generation: i64,
+    /// The secret value of each egress target's credential, by target name.
+    pub credentials: BTreeMap<String, String>,
+    pub verifier: Option<Arc<Verifier>>,
+    pub header_styles: HeaderStyles,
+    /// Whether any rule needs more of a request than its head.
+    pub reads_bodies: bool,
+    /// One for each rule.
+    pub notes: Vec<Arc<KeyNotes>>,
+    /// For shedding. It outlives edits, as the requests that it counts do.
+    pub in_flight: Arc<AtomicU32>,
+    pub untrusted_forwards: AtomicU64,
+    /// `None` is every port.
+    ports: Option<Vec<u16>>,
+}
+
+impl Policy {
+    pub fn new(
+        source: &control::Policy,
+        pod: Arc<Pod>,
+        previous: Option<&Self>,
+        settings: &Settings,
+    ) -> anyhow::Result<Self> {
+        let kind = if source.namespace.is_empty() { Kind::Cluster } else { Kind::Namespaced };
+        let spec = PolicySpec::parse(kind, &serde_json::from_str(&source.spec)?)?;
+        let compiled = rules::Policy::new(rules::Source {
+            uid: source.uid.clone(),
+            name: source.name.clone(),
+            secret: source.fingerprint_key[..]
+                .try_into()
+                .context("the fingerprint key is not 16 bytes")?,
+            internal_limits: [egress::internal_limits(&spec), envoy::internal_limits(&spec)]
+                .concat(),
+            spec,
+            pod,
+        })?;
+        let spec = &compiled.spec;
+        let verifier = match previous.filter(|previous| previous.spec.jwt == spec.jwt) {
+            Some(previous) => previous.verifier.clone(),
+            None => spec.jwt.as_ref().map(Verifier::start).transpose().context("spec.jwt")?,
+        };
+        let notes = compiled.rules.iter().map(|rule| {
+            let mut earlier =
+                previous.iter().flat_map(|previous| previous.rules.iter().zip(&previous.notes));
+            earlier
+                .find(|(old, _)| old.spec.revision == rule.spec.revision)
+                .map(|(_, notes)| notes.clone())
+                .unwrap_or_default()
+        });
+        Ok(Self {
+            namespace: source.namespace.clone(),
+            generation: source.generation,
+            credentials: source.credentials.clone(),
+            verifier,
+            header_styles: HeaderStyles::of(&spec.response),
+            reads_bodies: compiled.rules.iter().any(|rule| rule.reads_body || rule.reads_llm_call),
+            notes: notes.collect(),
+            in_flight: previous.map(|previous| previous.in_flight.clone()).unwrap_or_default(),
+            untrusted_forwards: AtomicU64::new(0),
+            ports: (!spec.ports.is_empty())
+                .then(|| spec.ports.iter().filter_map(&settings.app_port).collect()),
+            compiled,
+        })
+    }
+
+    pub fn is_made_from(&self, source: &control::Policy) -> bool {
+        self.generation == source.generation
+            && self.credentials == source.credentials
+            && self.secret()[..] == source.fingerprint_key
+    }
+
+    pub fn covers_inbound(&self, port: u16) -> bool {
+        self.is_inbound() && self.ports.as_ref().is_none_or(|ports| ports.contains(&port))
+    }
+
+    pub fn is_dry_run(&self) -> bool {
+        self.spec.mode == Some(Mode::DryRun)
+    }
+}
+
+impl Deref for Policy {
+    type Target = rules::Policy;
+
+    fn deref(&self) -> &rules::Policy {
+        &self.compiled
+    }
+}

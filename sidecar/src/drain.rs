@@ -1,0 +1,43 @@
+//! Lets work in progress finish before the process ends.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use tokio_util::{
+    sync::{CancellationToken, WaitForCancellationFuture},
+    task::TaskTracker,
+};
+
+#[derive(Default)]
+pub struct Drain {
+    /// Mirrors `token`, which takes a lock to read.
+    has_begun: AtomicBool,
+    token: CancellationToken,
+    tasks: TaskTracker,
+}
+
+impl Drain {
+    /// Runs `work` on this thread's runtime. [`Self::finish`] waits for it.
+    pub fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(work);
+    }
+
+    /// How much spawned work is under way: one task for each client connection.
+    pub fn tasks(&self) -> usize {
+        self.tasks.len()
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.has_begun.load(Ordering::Relaxed)
+    }
+
+    pub fn begun(&self) -> WaitForCancellationFuture<'_> {
+        self.token.cancelled()
+    }
+
+    pub async fn finish(&self) {
+        self.has_begun.store(true, Ordering::Relaxed);
+        self.token.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+}

@@ -1,0 +1,217 @@
+//! Verifies bearer tokens, and keeps the issuer's signing keys fresh.
+
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow, ensure};
+use arc_swap::ArcSwap;
+use bytes::Bytes;
+use headgate_crds::Jwt;
+use headgate_rules::bearer_tokens;
+use http::{HeaderMap, Uri};
+use http_body_util::{BodyExt, Limited};
+use jsonwebtoken::{AlgorithmFamily, DecodingKey, Validation, jwk::Jwk};
+use quick_cache::{Weighter, sync::Cache};
+use serde_json::Value;
+use tokio::{
+    sync::{Notify, watch},
+    time::{sleep, timeout},
+};
+
+use crate::https;
+
+const MAX_TOKEN_BYTES: usize = 16 * 1024;
+const MAX_JWKS_BYTES: usize = 1 << 20;
+/// Verified tokens are kept up to this many bytes of token; their claims take a few times that.
+const CACHE_BYTES: u64 = 4 << 20;
+const LEEWAY_SECONDS: u64 = 60;
+const REFRESH_INTERVAL: Duration = Duration::from_secs(300);
+/// Made-up key IDs cannot make the sidecar call the issuer more often than this.
+const MIN_FETCH_INTERVAL: Duration = Duration::from_secs(5);
+const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a request with an unknown key ID waits for a fetch.
+const KEY_PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct Verifier {
+    jwt: Jwt,
+    keys: ArcSwap<Keys>,
+    wants_fetch: Arc<Notify>,
+    /// Whether a fetch is under way or would start at once.
+    can_fetch: watch::Sender<bool>,
+}
+
+/// Replaced whole, so that a token is forgotten with the key that signed it.
+struct Keys {
+    document: Bytes,
+    keys: Vec<(Option<String>, DecodingKey)>,
+    verified: Cache<Box<[u8]>, Verified, TokenLength>,
+}
+
+#[derive(Clone)]
+struct Verified {
+    claims: Arc<Value>,
+    /// Unix seconds.
+    expires: u64,
+}
+
+#[derive(Clone)]
+struct TokenLength;
+
+impl Weighter<Box<[u8]>, Verified> for TokenLength {
+    fn weight(&self, token: &Box<[u8]>, _: &Verified) -> u64 {
+        token.len() as u64
+    }
+}
+
+enum Failure {
+    UnknownKey,
+    Invalid,
+}
+
+impl Verifier {
+    /// With a `jwksUrl`, keys are fetched on the calling runtime for as long as the verifier lives.
+    pub fn start(jwt: &Jwt) -> anyhow::Result<Arc<Self>> {
+        let keys = jwt
+            .jwks
+            .clone()
+            .map_or(Ok(Keys::new(Bytes::new(), Vec::new())), |text| Keys::parse(text.into()))?;
+        let can_fetch = watch::Sender::new(jwt.jwks_url.is_some());
+        let verifier = Arc::new(Self {
+            jwt: jwt.clone(),
+            keys: ArcSwap::from_pointee(keys),
+            wants_fetch: Arc::default(),
+            can_fetch,
+        });
+        if let Some(url) = &jwt.jwks_url {
+            tokio::spawn(refresh(
+                Arc::downgrade(&verifier),
+                verifier.wants_fetch.clone(),
+                url.parse()?,
+                https::client(None)?,
+            ));
+        }
+        Ok(verifier)
+    }
+
+    /// The claims of the request's token, if it has exactly one and that is valid.
+    pub async fn verify(&self, headers: &HeaderMap, may_wait: bool) -> Option<Arc<Value>> {
+        let mut tokens = bearer_tokens(headers);
+        let token = tokens.next().filter(|token| {
+            token.len() <= MAX_TOKEN_BYTES && tokens.all(|other| other == *token)
+        })?;
+        let first_try = self.keys.load().verify(token, &self.jwt);
+        if !matches!(first_try, Err(Failure::UnknownKey)) {
+            return first_try.ok();
+        }
+        self.wants_fetch.notify_one();
+        if may_wait {
+            let mut can_fetch = self.can_fetch.subscribe();
+            let fetched = async move { can_fetch.wait_for(|can_fetch| !can_fetch).await.is_ok() };
+            let _ = Box::pin(timeout(KEY_PATIENCE, fetched)).await;
+        }
+        self.keys.load().verify(token, &self.jwt).ok()
+    }
+}
+
+impl Keys {
+    fn new(document: Bytes, keys: Vec<(Option<String>, DecodingKey)>) -> Self {
+        Self { document, keys, verified: Cache::with_weighter(1024, CACHE_BYTES, TokenLength) }
+    }
+
+    /// Skips keys of kinds that cannot be used, which issuers often list beside the others.
+    fn parse(document: Bytes) -> anyhow::Result<Self> {
+        let set: Value = serde_json::from_slice(&document).context("the JWKS is not JSON")?;
+        let usable = set["keys"].as_array().into_iter().flatten().filter_map(|key| {
+            let jwk: Jwk = serde_json::from_value(key.clone()).ok()?;
+            let key = DecodingKey::from_jwk(&jwk)
+                .ok()
+                .filter(|key| key.family() != AlgorithmFamily::Hmac)?;
+            Some((jwk.common.key_id, key))
+        });
+        let keys: Vec<_> = usable.take(64).collect();
+        ensure!(!keys.is_empty(), "the JWKS has no RSA, EC or Ed25519 public key");
+        Ok(Self::new(document, keys))
+    }
+
+    fn verify(&self, token: &[u8], jwt: &Jwt) -> Result<Arc<Value>, Failure> {
+        let is_current =
+            |verified: &Verified| jsonwebtoken::get_current_timestamp() <= verified.expires;
+        if let Some(verified) = self.verified.get(token) {
+            return Some(verified)
+                .filter(is_current)
+                .map(|verified| verified.claims)
+                .ok_or(Failure::Invalid);
+        }
+        let header = jsonwebtoken::decode_header(token).map_err(|_| Failure::Invalid)?;
+        let mut keys = self
+            .keys
+            .iter()
+            .filter(|(id, _)| id.is_none() || header.kid.is_none() || *id == header.kid)
+            .peekable();
+        keys.peek().ok_or(Failure::UnknownKey)?;
+        let claims = keys.find_map(|(_, key)| {
+            // The key, not the token, says which algorithms count.
+            let mut validation = Validation::new_for_family(key.family());
+            validation.set_issuer(&[&jwt.issuer]);
+            validation.set_audience(&jwt.audiences);
+            validation.set_required_spec_claims(&["exp", "iss", "aud"]);
+            (validation.leeway, validation.validate_nbf) = (LEEWAY_SECONDS, true);
+            jsonwebtoken::decode::<Value>(token, key, &validation).ok()
+        });
+        let claims = Arc::new(claims.ok_or(Failure::Invalid)?.claims);
+        let expires =
+            (claims["exp"].as_f64().unwrap_or_default() as u64).saturating_add(LEEWAY_SECONDS);
+        self.verified.insert(token.into(), Verified { claims: claims.clone(), expires });
+        Ok(claims)
+    }
+}
+
+/// Keeps the last good keys through any failure.
+async fn refresh(
+    verifier: Weak<Verifier>,
+    wants_fetch: Arc<Notify>,
+    url: Uri,
+    client: https::Client,
+) -> Option<()> {
+    let mut pause = Duration::ZERO;
+    loop {
+        let fetched = timeout(FETCH_TIMEOUT, fetch(&client, &url))
+            .await
+            .unwrap_or_else(|late| Err(late.into()));
+        let current = verifier.upgrade()?;
+        let outcome = fetched.and_then(|document| {
+            if document != current.keys.load().document {
+                current.keys.store(Arc::new(Keys::parse(document)?));
+            }
+            Ok(())
+        });
+        current.can_fetch.send_replace(false);
+        drop(current);
+        if let Err(error) = &outcome {
+            tracing::warn!(
+                host = url.host(),
+                error = format!("{error:#}"),
+                "cannot fetch the JWKS"
+            );
+        }
+        // Short at first, for an issuer that starts together with this pod.
+        pause = (pause * 2).clamp(Duration::from_millis(500), MIN_FETCH_INTERVAL);
+        sleep(pause).await;
+        if outcome.is_ok() {
+            verifier.upgrade()?.can_fetch.send_replace(true);
+            let _ = timeout(REFRESH_INTERVAL, wants_fetch.notified()).await;
+        }
+    }
+}
+
+async fn fetch(client: &https::Client, url: &Uri) -> anyhow::Result<Bytes> {
+    let response = client.get(url.clone()).await?;
+    ensure!(response.status().is_success(), "it answered {}", response.status());
+    Ok(Limited::new(response.into_body(), MAX_JWKS_BYTES)
+        .collect()
+        .await
+        .map_err(|error| anyhow!(error))?
+        .to_bytes())
+}

@@ -1,0 +1,245 @@
+//! Prometheus metrics. Labels come from config and fixed sets, never from requests.
+//!
+//! The limiter counts decisions itself, so they are read from it at each scrape and cost a
+//! request nothing.
+
+use std::fmt;
+
+use headgate_limiter::{GroupHealth, LimitStats};
+use parking_lot::Mutex;
+use prometheus_client::{
+    collector::Collector,
+    encoding::{DescriptorEncoder, EncodeMetric},
+    metrics::{
+        MetricType,
+        counter::{ConstCounter, Counter},
+        family::Family,
+        gauge::{ConstGauge, Gauge},
+    },
+    registry::Registry,
+};
+
+use crate::Sidecar;
+
+type Labels = Vec<(&'static str, String)>;
+
+#[derive(Clone, Copy)]
+pub enum Fault {
+    AppUnreachable,
+    BadConfig,
+    Limiter,
+    PeerRefused,
+    TooManyConnections,
+}
+
+const FAULT_KINDS: [&str; 5] =
+    ["app_unreachable", "bad_config", "limiter", "peer_refused", "too_many_connections"];
+
+pub struct Metrics {
+    /// Other modules register their own metrics here, under the prefix `headgate_`.
+    pub registry: Mutex<Registry>,
+    pub gossip_bytes: Counter,
+    pub gossip_links: Gauge,
+    pub unknown_domains: Counter,
+    faults: [Counter; FAULT_KINDS.len()],
+    shed: Family<Labels, Counter>,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let faults = Family::<[(&str, &str); 1], Counter>::default();
+        let metrics = Self {
+            registry: Mutex::new(Registry::with_prefix("headgate")),
+            gossip_bytes: Counter::default(),
+            gossip_links: Gauge::default(),
+            unknown_domains: Counter::default(),
+            faults: FAULT_KINDS.map(|kind| faults.get_or_create_owned(&[("kind", kind)])),
+            shed: Family::default(),
+        };
+        let mut registry = metrics.registry.lock();
+        registry.register("faults", "Things that went wrong, by kind", faults);
+        registry.register("shed_requests", "Requests shed, by tier", metrics.shed.clone());
+        registry.register(
+            "gossip_sent_bytes",
+            "Gossip sent, before framing and TLS",
+            metrics.gossip_bytes.clone(),
+        );
+        registry.register("gossip_links", "Open links to peers", metrics.gossip_links.clone());
+        registry.register(
+            "envoy_unknown_domains",
+            "Envoy calls allowed because no policy has their domain",
+            metrics.unknown_domains.clone(),
+        );
+        drop(registry);
+        metrics
+    }
+}
+
+impl Metrics {
+    pub fn fault(&self, fault: Fault) {
+        self.faults[fault as usize].inc();
+    }
+
+    pub fn fault_counter(&self, fault: Fault) -> Counter {
+        self.faults[fault as usize].clone()
+    }
+
+    pub fn shed(&self, tier: &str, is_dry_run: bool) {
+        let outcome = if is_dry_run { "would_refuse" } else { "refused" };
+        self.shed.get_or_create(&vec![("tier", tier.into()), ("outcome", outcome.into())]).inc();
+    }
+}
+
+impl Sidecar {
+    /// In the Prometheus text format.
+    pub fn render_metrics(&'static self) -> Result<String, fmt::Error> {
+        use prometheus_client::encoding::prometheus_text::encode;
+        let mut snapshot = Registry::with_prefix("headgate");
+        snapshot.register_collector(Box::new(Snapshot::take(self)));
+        let mut text = String::new();
+        encode(&mut text, &self.metrics.registry.lock())?;
+        encode(&mut text, &snapshot)?;
+        Ok(text)
+    }
+}
+
+/// Name, help and type, then each series.
+type Metric = (&'static str, &'static str, MetricType, Vec<(Labels, f64)>);
+
+#[derive(Debug)]
+struct Snapshot(Vec<Metric>);
+
+impl Snapshot {
+    fn take(sidecar: &Sidecar) -> Self {
+        use MetricType::{Counter, Gauge};
+        let config = sidecar.config.load();
+        let (mut limits, mut groups) = (Vec::new(), Vec::new());
+        for policy in &config.policies {
+            // A cluster policy may share its name with a namespaced one.
+            let kind = (
+                "scope",
+                if policy.namespace.is_empty() { "cluster" } else { "namespace" }.to_owned(),
+            );
+            let health =
+                sidecar.engine.read(|limiter, now| limiter.group_health(policy.group, now));
+            groups.push((
+                vec![("policy", policy.name.clone()), kind.clone()],
+                health.unwrap_or_default(),
+            ));
+            for rule in policy.own_rules() {
+                let stats =
+                    sidecar.engine.read(|limiter, now| limiter.limit_stats(rule.spec.id, now));
+                limits.push((
+                    vec![("limit", rule.name.clone()), kind.clone()],
+                    stats.unwrap_or_default(),
+                ));
+            }
+        }
+        let node = sidecar.engine.read(|limiter, _| limiter.node_stats());
+        let one = |value: u64| vec![(Labels::new(), value as f64)];
+        let by_limit = |read: fn(&LimitStats) -> u64| {
+            limits.iter().map(|(labels, stats)| (labels.clone(), read(stats) as f64)).collect()
+        };
+        let by_policy = |read: fn(&GroupHealth) -> f64| {
+            groups.iter().map(|(labels, health)| (labels.clone(), read(health))).collect()
+        };
+        let decisions = limits.iter().flat_map(|(labels, stats)| {
+            let outcomes = [
+                ("allowed", stats.allowed),
+                ("refused", stats.refused),
+                ("would_refuse", stats.would_refuse),
+            ];
+            outcomes.map(|(outcome, count)| {
+                ([labels.clone(), vec![("outcome", outcome.into())]].concat(), count as f64)
+            })
+        });
+        let messages = [
+            ("sent", node.messages_sent),
+            ("received", node.messages_received),
+            ("rejected", node.rejected),
+        ];
+        let messages = messages.map(|(event, count)| (vec![("event", event.into())], count as f64));
+        Self(vec![
+            ("decisions", "Requests by limit and outcome.", Counter, decisions.collect()),
+            ("keys", "Keys held for a limit.", Gauge, by_limit(|stats| stats.keys as u64)),
+            (
+                "key_state_bytes",
+                "Memory held for a limit's keys.",
+                Gauge,
+                by_limit(|stats| stats.bytes as u64),
+            ),
+            (
+                "evictions",
+                "Keys with usage dropped from a full table.",
+                Counter,
+                by_limit(|stats| stats.evictions),
+            ),
+            (
+                "peers",
+                "Pods that share a policy, this one included.",
+                Gauge,
+                by_policy(|health| health.peers as f64),
+            ),
+            (
+                "silent_peers",
+                "Peers that this pod does not hear.",
+                Gauge,
+                by_policy(|health| health.silent.len() as f64),
+            ),
+            (
+                "isolated",
+                "1 while this pod is cut off from most peers.",
+                Gauge,
+                by_policy(|health| f64::from(health.isolated)),
+            ),
+            (
+                "gossip_lag_seconds",
+                "How far behind the slowest peer is.",
+                Gauge,
+                by_policy(|health| health.lag.as_secs_f64()),
+            ),
+            ("gossip_messages", "Gossip messages.", Counter, messages.into()),
+            ("asks", "Charges put to an arbiter on another pod.", Counter, one(node.asks)),
+            (
+                "failovers",
+                "Times an arbiter was too slow and its backup answered.",
+                Counter,
+                one(node.failovers),
+            ),
+            ("waits", "Requests held back by maxDelay.", Counter, one(node.waits)),
+            (
+                "waiting_requests",
+                "Requests waiting for an arbiter or their turn.",
+                Gauge,
+                one(node.pending as u64),
+            ),
+            ("connections", "Open client connections.", Gauge, one(sidecar.drain.tasks() as u64)),
+            (
+                "refused_policies",
+                "Policies whose newest generation is not in force.",
+                Gauge,
+                one(config.refused.len() as u64),
+            ),
+        ])
+    }
+}
+
+impl Collector for Snapshot {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        for (name, help, kind, series) in &self.0 {
+            let mut family = encoder.encode_descriptor(name, help, None, *kind)?;
+            for (labels, value) in series {
+                let encode = |encoder: prometheus_client::encoding::MetricEncoder| match kind {
+                    MetricType::Counter => ConstCounter::new(*value as u64).encode(encoder),
+                    _ => ConstGauge::new(*value).encode(encoder),
+                };
+                if labels.is_empty() {
+                    encode(family)?;
+                    break;
+                }
+                encode(family.encode_family(labels)?)?;
+            }
+        }
+        Ok(())
+    }
+}

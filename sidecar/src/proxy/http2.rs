@@ -1,0 +1,116 @@
+//! HTTP/2 without TLS, gRPC included.
+
+use std::{error::Error, io::Cursor, pin::pin, sync::Arc};
+
+use bytes::BytesMut;
+use http::{Request, Response};
+use hyper::{
+    body::Incoming, client::conn::http2 as client, server::conn::http2 as server,
+    service::service_fn,
+};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::{
+    io::AsyncReadExt,
+    net::TcpStream,
+    sync::{Mutex, Notify},
+};
+
+use super::{Connection, MAX_HEAD_BYTES};
+use crate::{
+    body::{Body, BoxError},
+    inbound, problem,
+};
+
+const MAX_STREAMS: u32 = 4096;
+/// A stream that nobody reads holds its window, so the connection's is many times larger.
+const STREAM_WINDOW: u32 = 256 * 1024;
+const CONNECTION_WINDOW: u32 = 16 * 1024 * 1024;
+
+struct Session {
+    connection: Connection,
+    app: Mutex<Option<client::SendRequest<Body>>>,
+    /// The app's goodbye is passed on, so that the client moves to another pod.
+    app_is_leaving: Arc<Notify>,
+}
+
+pub(super) async fn serve(connection: Connection, client: TcpStream, sent: BytesMut) {
+    let session =
+        Arc::new(Session { connection, app: Mutex::new(None), app_is_leaving: Arc::default() });
+    let (from_client, to_client) = client.into_split();
+    let io = TokioIo::new(tokio::io::join(Cursor::new(sent).chain(from_client), to_client));
+    let mut server = pin!(
+        server::Builder::new(TokioExecutor::new())
+            .auto_date_header(false)
+            .max_concurrent_streams(MAX_STREAMS)
+            .max_header_list_size(MAX_HEAD_BYTES as u32)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .serve_connection(io, service_fn(|request| session.clone().exchange(request)))
+    );
+    tokio::select! {
+        biased;
+        _ = server.as_mut() => return,
+        () = session.app_is_leaving.notified() => {}
+        () = session.connection.sidecar.drain.begun() => {}
+    }
+    server.as_mut().graceful_shutdown();
+    let _ = server.await;
+}
+
+impl Session {
+    async fn exchange(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+    ) -> Result<Response<Body>, BoxError> {
+        let is_grpc = problem::is_grpc(request.headers());
+        match inbound::serve(&self.connection, request, |request| self.forward(request)).await {
+            // Returned as an error, the app's reset reaches the client with its own code.
+            Err(error) if !is_reset(&*error) => {
+                Ok(problem::bad_gateway(self.connection.sidecar, &*error, is_grpc))
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn forward(&self, mut request: Request<Body>) -> Result<Response<Body>, BoxError> {
+        self.connection.add_forwarded_for(request.headers_mut());
+        let sending = {
+            let mut app = self.app.lock().await;
+            match app.as_mut().filter(|sender| !sender.is_closed()) {
+                Some(sender) => sender.send_request(request),
+                None => app.insert(Box::pin(self.dial()).await?).send_request(request),
+            }
+        };
+        let response = sending.await.inspect_err(|error| {
+            if cause(error).is_some_and(h2::Error::is_go_away) {
+                self.app_is_leaving.notify_one();
+            }
+        });
+        Ok(response?.map(Body::Incoming))
+    }
+
+    async fn dial(&self) -> Result<client::SendRequest<Body>, BoxError> {
+        let stream = self.connection.destination.dial().await?;
+        let (sender, link) = client::Builder::new(TokioExecutor::new())
+            .max_header_list_size(MAX_HEAD_BYTES as u32)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .handshake(TokioIo::new(stream))
+            .await?;
+        let app_is_leaving = self.app_is_leaving.clone();
+        tokio::spawn(async move {
+            let _ = link.await;
+            app_is_leaving.notify_one();
+        });
+        Ok(sender)
+    }
+}
+
+fn is_reset(error: &(dyn Error + 'static)) -> bool {
+    cause(error).is_some_and(|cause| cause.is_reset() && cause.is_remote())
+}
+
+fn cause<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a h2::Error> {
+    std::iter::successors(Some(error), |error| (*error).source())
+        .find_map(|error| error.downcast_ref())
+}

@@ -1,0 +1,116 @@
+//! The inbound proxy. Each client connection has one connection to the app, in the same protocol,
+//! so the app sees what it would have seen without the sidecar, plus `X-Forwarded-For`.
+
+mod http1;
+mod http2;
+mod sniff;
+mod tunnel;
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
+
+use headgate_rules::X_FORWARDED_FOR;
+use http::{HeaderMap, HeaderValue, header::Entry};
+use tokio::net::TcpStream;
+
+use self::sniff::Opening;
+pub use self::sniff::Protocols;
+use crate::Sidecar;
+
+const MAX_HEAD_BYTES: usize = 64 * 1024;
+const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Where a connection goes.
+#[derive(Clone)]
+pub struct Destination {
+    pub host: Host,
+    /// The app's port, which a policy's `ports` names.
+    pub port: u16,
+    /// Whether a client's connection ends when the app closes its own. In a pod it must, so that
+    /// the client moves to another pod. Behind `--upstream` it is kept, to ride out a restart.
+    pub ends_with_app: bool,
+}
+
+#[derive(Clone)]
+pub enum Host {
+    Address(IpAddr),
+    Name(Arc<str>),
+}
+
+impl From<SocketAddr> for Destination {
+    fn from(address: SocketAddr) -> Self {
+        Self {
+            host: Host::Address(address.ip().to_canonical()),
+            port: address.port(),
+            ends_with_app: true,
+        }
+    }
+}
+
+impl Destination {
+    async fn dial(&self) -> io::Result<TcpStream> {
+        let connect = async {
+            match &self.host {
+                Host::Address(address) => TcpStream::connect((*address, self.port)).await,
+                Host::Name(name) => TcpStream::connect((&**name, self.port)).await,
+            }
+        };
+        let stream = tokio::time::timeout(DIAL_TIMEOUT, connect).await??;
+        stream.set_nodelay(true)?;
+        Ok(stream)
+    }
+}
+
+/// One client's connection.
+pub struct Connection {
+    pub sidecar: &'static Sidecar,
+    pub peer: IpAddr,
+    pub destination: Destination,
+    /// Whether the request in progress waits in a queue or holds something that others may want.
+    pub holds_capacity: AtomicBool,
+    peer_header: HeaderValue,
+}
+
+/// Serves a client until either side closes.
+pub async fn serve(
+    sidecar: &'static Sidecar,
+    mut client: TcpStream,
+    peer: SocketAddr,
+    destination: Destination,
+) {
+    let peer = peer.ip().to_canonical();
+    let Ok(peer_header) = HeaderValue::try_from(peer.to_string()) else { return };
+    let connection = Connection {
+        sidecar,
+        peer,
+        destination,
+        holds_capacity: AtomicBool::new(false),
+        peer_header,
+    };
+    match sniff::open(&connection, &mut client).await {
+        Opening::Http1 { sent, app } => http1::serve(connection, client, sent, app).await,
+        Opening::Http2 { sent } => Box::pin(http2::serve(connection, client, sent)).await,
+        Opening::Opaque { sent, app } => tunnel::opaque(&connection, client, &sent, app).await,
+        Opening::Closed => {}
+    }
+}
+
+impl Connection {
+    /// Appends the peer, on one line, since some apps read only the first.
+    fn add_forwarded_for(&self, headers: &mut HeaderMap) {
+        match headers.try_entry(&X_FORWARDED_FOR) {
+            Ok(Entry::Vacant(entry)) => drop(entry.try_insert(self.peer_header.clone())),
+            Ok(Entry::Occupied(mut entry)) => {
+                let hops: Vec<&[u8]> =
+                    entry.iter().chain([&self.peer_header]).map(HeaderValue::as_bytes).collect();
+                let joined = HeaderValue::from_bytes(&hops.join(&b", "[..]));
+                entry.insert(joined.unwrap_or_else(|_| self.peer_header.clone()));
+            }
+            Err(_) => {}
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Who the peers are, and the certificates by which they know each other.
+
+use std::{collections::HashMap, net::SocketAddr, sync::Arc};
+
+use anyhow::Context;
+use arc_swap::{ArcSwap, ArcSwapOption};
+use headgate_limiter::PodId;
+use headgate_proto::control;
+use rustls::{
+    ClientConfig, ServerConfig,
+    client::Resumption,
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
+    server::{NoServerSessionStorage, WebPkiClientVerifier},
+    version::TLS13,
+};
+
+use super::pod_id;
+use crate::https;
+
+#[derive(Default)]
+pub struct Peers {
+    known: ArcSwap<HashMap<PodId, Peer>>,
+    pub(super) tls: ArcSwapOption<Tls>,
+}
+
+#[derive(Clone)]
+pub(super) struct Peer {
+    pub(super) name: String,
+    pub(super) address: Option<SocketAddr>,
+}
+
+pub(super) struct Tls {
+    source: control::Identity,
+    pub(super) client: Arc<ClientConfig>,
+    pub(super) server: Arc<ServerConfig>,
+}
+
+impl Peers {
+    /// Links that are open keep the certificate they began with. An unusable one changes nothing.
+    pub fn configure<'a>(
+        &self,
+        peers: impl Iterator<Item = &'a control::Peer>,
+        identity: Option<control::Identity>,
+    ) -> anyhow::Result<()> {
+        let entry = |peer: &control::Peer| {
+            (pod_id(&peer.uid), Peer { name: peer.uid.clone(), address: peer.address.parse().ok() })
+        };
+        self.known.store(Arc::new(peers.map(entry).collect()));
+        if let Some(identity) = identity
+            .filter(|identity| self.tls.load().as_ref().is_none_or(|tls| tls.source != *identity))
+        {
+            self.tls.store(Some(Arc::new(Tls::new(identity)?)));
+        }
+        Ok(())
+    }
+
+    pub fn name(&self, peer: PodId) -> Option<String> {
+        self.get(peer).map(|peer| peer.name)
+    }
+
+    pub(super) fn get(&self, peer: PodId) -> Option<Peer> {
+        self.known.load().get(&peer).cloned()
+    }
+}
+
+impl Tls {
+    fn new(source: control::Identity) -> anyhow::Result<Self> {
+        let roots = https::roots(&source.roots).context("the roots")?;
+        let chain: Vec<_> = CertificateDer::pem_slice_iter(source.certificate.as_bytes())
+            .collect::<Result<_, _>>()?;
+        let key = PrivateKeyDer::from_pem_slice(source.private_key.as_bytes())
+            .context("the private key")?;
+        let mut client = ClientConfig::builder_with_provider(https::provider())
+            .with_protocol_versions(&[&TLS13])?
+            .with_root_certificates(roots.clone())
+            .with_client_auth_cert(chain.clone(), key.clone_key())?;
+        let verifier =
+            WebPkiClientVerifier::builder_with_provider(roots, https::provider()).build()?;
+        let mut server = ServerConfig::builder_with_provider(https::provider())
+            .with_protocol_versions(&[&TLS13])?
+            .with_client_cert_verifier(verifier)
+            .with_single_cert(chain, key)?;
+        (client.alpn_protocols, server.alpn_protocols) = (vec![b"h2".into()], vec![b"h2".into()]);
+        // A resumed session would skip the check that a certificate is still valid.
+        (client.resumption, server.session_storage) =
+            (Resumption::disabled(), Arc::new(NoServerSessionStorage {}));
+        Ok(Self { source, client: Arc::new(client), server: Arc::new(server) })
+    }
+}
+
+/// The name that a peer's certificate must carry: its IP without an operator, else its pod's UID.
+pub(super) fn certified_name(peer: &str) -> anyhow::Result<ServerName<'static>> {
+    match peer.parse::<SocketAddr>() {
+        Ok(address) => Ok(address.ip().into()),
+        Err(_) => Ok(format!("{peer}.pod.headgate").try_into()?),
+    }
+}

@@ -1,0 +1,96 @@
+//! The sidecar without Kubernetes.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::Response;
+use http_body_util::Full;
+use tokio::sync::Notify;
+
+use crate::support::*;
+
+fn total(limit: u32) -> String {
+    policy(&format!("limits: [{{name: total, limit: {limit}, per: 1y}}]"))
+}
+
+#[tokio::test]
+async fn a_refusal_says_which_limit_and_for_how_long() {
+    let sidecar =
+        Sidecar::before(echo_app().await, &policy("limits: [{name: total, limit: 2, per: 1h}]"))
+            .await;
+    let first =
+        Call::post("/a?b", "c").header("x-forwarded-for", "192.0.2.1").to(sidecar.inbound()).await;
+    assert_eq!(first.header("ratelimit-policy"), r#""test/total";q=2;w=3600"#);
+    assert_eq!(first.header("ratelimit"), r#""test/total";r=1;t=1800"#);
+    assert_eq!((&first.json()["uri"], &first.json()["body"]), (&"/a?b".into(), &"c".into()));
+    assert_eq!(first.json()["headers"]["x-forwarded-for"], "192.0.2.1, 127.0.0.1");
+    assert_eq!(admitted(3, sidecar.inbound(), || Call::get("/")).await, 1);
+
+    let refusal = Call::get("/").to(sidecar.inbound()).await;
+    assert_eq!((refusal.status, refusal.header("headgate-reason")), (429, "request_limited"));
+    assert_eq!(refusal.header("content-type"), "application/problem+json");
+    assert_eq!(refusal.json()["violated-policies"][0], "test/total");
+    let wait: u64 = refusal.header("retry-after").parse().unwrap();
+    assert!((1700..=1800).contains(&wait), "{wait}");
+    assert_eq!(refusal.header("ratelimit"), format!(r#""test/total";r=0;t={wait}"#));
+    assert_eq!(sidecar.metric("headgate_decisions_total", &[r#"outcome="refused""#]).await, 3.0);
+}
+
+#[tokio::test]
+async fn an_edit_keeps_usage_and_a_bad_one_changes_nothing() {
+    let sidecar = Sidecar::before(echo_app().await, &total(5)).await;
+    assert_eq!(admitted(4, sidecar.inbound(), || Call::get("/")).await, 4);
+    sidecar.rewrite(&total(7)).await;
+    sidecar.rewrite(&total(100).replace("per:", "pre:")).await;
+    assert!(
+        sidecar.log().contains("policy.yaml:5: policy test: spec.limits[0].pre"),
+        "{}",
+        sidecar.log()
+    );
+    assert_eq!(admitted(10, sidecar.inbound(), || Call::get("/")).await, 3);
+}
+
+#[tokio::test]
+async fn a_bad_start_names_its_cause() {
+    let limit = total(1);
+    for (policies, args, cause) in [
+        (limit.replace("1y", "1x"), &[][..], "spec.limits[0].per"),
+        (limit.clone(), &["--gossip", "0.0.0.0:4742"], "without certificates is refused"),
+        (limit.clone(), &["--egress", "0.0.0.0:4740"], "use a loopback address"),
+        (
+            limit.clone(),
+            &["--listen", "127.0.0.1:0", "--upstream", "https://app"],
+            "http://HOST:PORT",
+        ),
+    ] {
+        let printed = Sidecar::try_start(&policies, args).await.err().unwrap();
+        assert!(printed.contains(cause), "{printed}");
+    }
+}
+
+#[tokio::test]
+async fn sigterm_lets_a_request_finish() {
+    let (arrived, release) = (Arc::new(Notify::new()), Arc::new(Notify::new()));
+    let signals = (arrived.clone(), release.clone());
+    let app = serve_app(move |_| {
+        let (arrived, release) = signals.clone();
+        async move {
+            arrived.notify_one();
+            release.notified().await;
+            Response::new(Full::new(Bytes::from("done")))
+        }
+    });
+    let mut sidecar = Sidecar::before(app.await, &total(5)).await;
+    let call = tokio::spawn(Call::get("/").to(sidecar.inbound()));
+    arrived.notified().await;
+    sidecar.signal("TERM");
+    eventually("it is unready", async || {
+        Call::get("/readyz").to(sidecar.address("admin")).await.status == 503
+    })
+    .await;
+    tokio::time::sleep(Duration::from_millis(100)).await;
+    release.notify_one();
+    let reply = call.await.unwrap();
+    assert_eq!((reply.text().as_str(), reply.header("connection")), ("done", "close"));
+    assert!(sidecar.exited().await.success());
+}
