@@ -1,0 +1,1 @@
+//! LLM metering and egress.

@@ -1,0 +1,1 @@
+//! Several sidecars hold one limit.

@@ -1,0 +1,1 @@
+//! The proxy changes nothing about how an app behaves.
