@@ -1,0 +1,146 @@
+//! The containers and volumes that injection adds.
+
+use headgate_crds::pod::{
+    ADMIN_PORT, CAPTURE_CONTAINER, Capture, PLAN_ENV, PodPlan, SIDECAR_CONTAINER, STATE_DIR,
+    TOKEN_AUDIENCE, TOKEN_DIR,
+};
+use serde_json::{Value, json};
+
+use super::options::Options;
+use super::{Context, Settings};
+
+const TOKEN_VOLUME: &str = "headgate-token";
+const STATE_VOLUME: &str = "headgate-state";
+const USER: u32 = 65532;
+
+/// Ours go before the pod's own init containers, which can then use egress.
+pub(super) fn add(
+    pod: &mut Value,
+    plan: &PodPlan,
+    options: &Options,
+    settings: &Settings,
+    context: &Context,
+) {
+    let spec = &mut pod["spec"];
+    let plan_env = variable(PLAN_ENV, &json!(plan).to_string());
+    let base = |name: &str| {
+        json!({
+            "name": name,
+            "image": settings.sidecar_image,
+            "imagePullPolicy": settings.sidecar_pull_policy,
+            "resources": options.resources,
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "securityContext": {
+                "allowPrivilegeEscalation": false,
+                "capabilities": {"drop": ["ALL"]},
+                "readOnlyRootFilesystem": true,
+                "runAsNonRoot": true,
+                "runAsUser": USER,
+                "runAsGroup": USER,
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+        })
+    };
+
+    // On a second call only the parts below change, so other webhooks' edits to our containers stay.
+    let sidecar = ensure_first(&mut spec["initContainers"], sidecar(base(SIDECAR_CONTAINER)));
+    sidecar["ports"] = ports(plan);
+    put(&mut sidecar["env"], plan_env.clone());
+    put(&mut sidecar["env"], variable("HEADGATE_OPERATOR", context.operator));
+    put(&mut sidecar["env"], variable("HEADGATE_ROOTS", context.roots));
+    if plan.capture == Capture::Redirect {
+        let capture = ensure_first(&mut spec["initContainers"], capture(base(CAPTURE_CONTAINER)));
+        put(&mut capture["env"], plan_env);
+    } else if let Some(containers) = spec["initContainers"].as_array_mut() {
+        containers.retain(|container| container["name"] != CAPTURE_CONTAINER);
+    }
+
+    let token = json!({"audience": TOKEN_AUDIENCE, "expirationSeconds": 3600, "path": "token"});
+    let projected = json!({"defaultMode": 0o644, "sources": [{"serviceAccountToken": token}]});
+    put(&mut spec["volumes"], json!({"name": TOKEN_VOLUME, "projected": projected}));
+    let memory = json!({"medium": "Memory", "sizeLimit": "16Mi"});
+    put(&mut spec["volumes"], json!({"name": STATE_VOLUME, "emptyDir": memory}));
+    for secret in &settings.sidecar_pull_secret {
+        put(&mut spec["imagePullSecrets"], json!({"name": secret}));
+    }
+}
+
+fn sidecar(base: Value) -> Value {
+    let get = |path: &str| json!({"port": ADMIN_PORT, "path": path});
+    merged(
+        base,
+        json!({
+            "restartPolicy": "Always",
+            "command": ["/headgate-sidecar"],
+            "startupProbe": {"httpGet": get("/readyz"), "periodSeconds": 1, "failureThreshold": 120},
+            "livenessProbe": {"httpGet": get("/livez"), "timeoutSeconds": 5, "failureThreshold": 6},
+            "volumeMounts": [
+                {"name": TOKEN_VOLUME, "mountPath": TOKEN_DIR, "readOnly": true},
+                {"name": STATE_VOLUME, "mountPath": STATE_DIR},
+            ],
+        }),
+    )
+}
+
+fn capture(base: Value) -> Value {
+    merged(
+        base,
+        json!({
+            "command": ["/headgate-sidecar", "capture"],
+            "securityContext": {
+                "capabilities": {"add": ["NET_ADMIN"]},
+                "runAsNonRoot": false,
+                "runAsUser": 0,
+            },
+        }),
+    )
+}
+
+fn ports(plan: &PodPlan) -> Value {
+    let moved = plan.ports.iter().filter_map(|port| Some((port.name.as_deref()?, port.proxy?)));
+    let all = [("headgate-admin", ADMIN_PORT)].into_iter().chain(moved);
+    all.map(|(name, port)| json!({"name": name, "containerPort": port, "protocol": "TCP"}))
+        .collect()
+}
+
+/// The kubelet expands `$(NAME)` and `$$` in a value. Only a plan's JSON strings can hold a `$`,
+/// and there it has another spelling.
+fn variable(name: &str, value: &str) -> Value {
+    json!({"name": name, "value": value.replace('$', "\\u0024")})
+}
+
+fn merged(mut base: Value, more: Value) -> Value {
+    json_patch::merge(&mut base, &more);
+    base
+}
+
+/// Adds `item` to a list of named things, or replaces its namesake.
+fn put(list: &mut Value, item: Value) {
+    edit(list, |items| match position(items, &item) {
+        Some(index) => items[index] = item,
+        None => items.push(item),
+    });
+}
+
+/// The namesake of `item`, or else `item` at the head of the list.
+fn ensure_first(list: &mut Value, item: Value) -> &mut Value {
+    let index = edit(list, |items| {
+        position(items, &item).unwrap_or_else(|| {
+            items.insert(0, item);
+            0
+        })
+    });
+    &mut list[index]
+}
+
+fn position(items: &[Value], item: &Value) -> Option<usize> {
+    items.iter().position(|other| other["name"] == item["name"])
+}
+
+/// Edits a list that may be absent.
+fn edit<T>(list: &mut Value, change: impl FnOnce(&mut Vec<Value>) -> T) -> T {
+    let mut items = if let Value::Array(items) = list.take() { items } else { Vec::new() };
+    let result = change(&mut items);
+    *list = Value::Array(items);
+    result
+}

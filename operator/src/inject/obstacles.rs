@@ -1,0 +1,100 @@
+//! Pods that cannot take a sidecar, and what their owner can do about it.
+
+use std::collections::BTreeMap;
+
+use headgate_crds::pod::{self, CAPTURE_CONTAINER, Capture, PodPlan, SIDECAR_CONTAINER};
+use k8s_openapi::api::core::v1::{Container, Pod};
+use kube::ResourceExt;
+
+use super::options::Options;
+
+const MESH_CONTAINERS: [(&str, &str); 7] = [
+    ("istio-proxy", "Istio"),
+    ("istio-init", "Istio"),
+    ("linkerd-proxy", "Linkerd"),
+    ("linkerd-init", "Linkerd"),
+    ("kuma-sidecar", "Kuma"),
+    ("consul-dataplane", "Consul"),
+    ("consul-connect-inject-init", "Consul"),
+];
+
+/// Labels and annotations that ask for a mesh: key, value, mesh. Its webhook may run after ours,
+/// and Istio's ambient mode adds no container at all.
+const MESH_REQUESTS: [(&str, &str, &str); 6] = [
+    ("istio.io/dataplane-mode", "ambient", "Istio"),
+    ("istio-injection", "enabled", "Istio"),
+    ("sidecar.istio.io/inject", "true", "Istio"),
+    ("linkerd.io/inject", "enabled", "Linkerd"),
+    ("kuma.io/sidecar-injection", "enabled", "Kuma"),
+    ("consul.hashicorp.com/connect-inject", "true", "Consul"),
+];
+
+pub(super) fn find(
+    pod: &Pod,
+    plan: &PodPlan,
+    options: &Options,
+    namespace_labels: &BTreeMap<String, String>,
+) -> Option<String> {
+    let Some(spec) = &pod.spec else { return Some("it has no spec".into()) };
+    let opt_out = format!("label it {}: disabled", pod::INJECT_LABEL);
+    if spec.host_network == Some(true) {
+        return Some(format!(
+            "it uses hostNetwork, where a sidecar would take over the node's traffic; turn that \
+             off, or {opt_out}"
+        ));
+    }
+    if spec.os.as_ref().is_some_and(|os| os.name != "linux") {
+        return Some(format!("the sidecar runs only on Linux; {opt_out}"));
+    }
+    if pod.annotations().contains_key("kubernetes.io/config.mirror") {
+        return Some(format!("it mirrors a static pod, which no webhook can change; {opt_out}"));
+    }
+
+    let mut containers: Vec<&Container> =
+        spec.init_containers.iter().flatten().chain(&spec.containers).collect();
+    let is_ours = |c: &Container| c.name == SIDECAR_CONTAINER || c.name == CAPTURE_CONTAINER;
+    if PodPlan::of(pod).is_some() {
+        containers.retain(|container| !is_ours(container));
+    }
+    for container in &containers {
+        let name = &container.name;
+        if is_ours(container) {
+            return Some(format!("the container name {name} is Headgate's; rename it"));
+        }
+        let ports = container.ports.iter().flatten();
+        let mut numbers = ports
+            .filter(|port| port.protocol.as_deref().unwrap_or("TCP") == "TCP")
+            .filter_map(|port| u16::try_from(port.container_port).ok());
+        if let Some(port) = numbers.find(|port| plan.listens_on(*port)) {
+            return Some(format!(
+                "container {name} uses port {port}, which the sidecar needs; choose one outside \
+                 4740 to 4743 and 4750 up"
+            ));
+        }
+    }
+
+    if plan.capture == Capture::Ports && options.capture_is_explicit {
+        return None;
+    }
+    let mesh = mesh(pod, &containers, namespace_labels)?;
+    Some(format!(
+        "{mesh} also captures its traffic; take it out of the mesh, or annotate it \
+         headgate.dev/capture: ports"
+    ))
+}
+
+fn mesh(
+    pod: &Pod,
+    containers: &[&Container],
+    namespace_labels: &BTreeMap<String, String>,
+) -> Option<&'static str> {
+    let present =
+        MESH_CONTAINERS.iter().find(|(name, _)| containers.iter().any(|c| c.name == *name));
+    let own = |key: &str| pod.labels().get(key).or_else(|| pod.annotations().get(key));
+    let left_istio = own("sidecar.istio.io/inject").is_some_and(|value| value == "false");
+    let requested = MESH_REQUESTS.iter().find(|(key, wanted, _)| {
+        own(key).or_else(|| namespace_labels.get(*key)).is_some_and(|value| value == wanted)
+            && !(*key == "istio-injection" && left_istio)
+    });
+    present.map(|(_, mesh)| *mesh).or(requested.map(|(_, _, mesh)| *mesh))
+}

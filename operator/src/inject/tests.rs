@@ -1,0 +1,192 @@
+use std::path::Path;
+
+use clap::Parser;
+use kube::core::admission::AdmissionReview;
+
+use super::*;
+
+type Labels<'a> = &'a [(&'a str, &'a str)];
+
+const ENABLED: (&str, &str) = (pod::INJECT_LABEL, "enabled");
+const RESTRICTED: (&str, &str) = ("pod-security.kubernetes.io/enforce", "restricted");
+
+fn with_context<T>(labels: Labels, call: impl FnOnce(&Settings, &Context) -> T) -> T {
+    #[derive(Parser)]
+    struct Flags {
+        #[command(flatten)]
+        settings: Settings,
+    }
+    let flags = Flags::parse_from(["", r#"--sidecar-resources={"requests":{"cpu":"10m"}}"#]);
+    let labels = labels.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
+    call(&flags.settings, &Context { namespace_labels: &labels, operator: "op:4744", roots: "PEM" })
+}
+
+fn run(pod: &mut Value, labels: Labels, token: &str) -> Result<Option<String>, String> {
+    with_context(labels, |settings, context| inject(pod, settings, context, token))
+}
+
+fn sample() -> Value {
+    serde_saphyr::from_str(include_str!("golden/pod.yaml")).unwrap()
+}
+
+fn injected(labels: Labels) -> Value {
+    let mut pod = sample();
+    assert_eq!(run(&mut pod, labels, "TOKEN"), Ok(None));
+    pod
+}
+
+fn typed(pod: &Value) -> Pod {
+    Pod::deserialize(pod).unwrap()
+}
+
+fn assert_golden(name: &str, pod: &Value) {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/inject/golden").join(name);
+    if std::env::var_os("UPDATE_GENERATED").is_some() {
+        std::fs::write(&path, serde_saphyr::to_string(pod).unwrap()).unwrap();
+    }
+    let expected: Value = serde_saphyr::from_str(&std::fs::read_to_string(path).unwrap()).unwrap();
+    assert_eq!(json_patch::diff(&expected, pod).0, []);
+}
+
+#[test]
+fn an_open_namespace_gets_redirect_capture() {
+    assert_golden("redirect.yaml", &injected(&[ENABLED]));
+}
+
+#[test]
+fn a_restricted_namespace_gets_ports_capture() {
+    let pod = injected(&[ENABLED, RESTRICTED]);
+    assert_golden("ports.yaml", &pod);
+    let named = |name: &str| Some(name.to_string());
+    let bypassed = [(8080, named("http")), (8443, None), (9000, named("logs"))];
+    assert_eq!(pod::bypassed_ports(&typed(&pod)), bypassed);
+}
+
+#[test]
+fn injecting_twice_changes_nothing() {
+    for labels in [&[ENABLED][..], &[ENABLED, RESTRICTED]] {
+        let mut again = injected(labels);
+        assert_eq!(run(&mut again, labels, "OTHER"), Ok(None));
+        assert_eq!(json_patch::diff(&injected(labels), &again).0, []);
+    }
+}
+
+#[test]
+fn a_second_call_covers_what_another_webhook_added_and_keeps_its_edits() {
+    let mut pod = injected(&[ENABLED]);
+    pod["spec"]["initContainers"][1]["image"] = json!("mirror/headgate");
+    let added = json!({"name": "agent", "livenessProbe": {"httpGet": {"port": 7000}}});
+    pod["spec"]["containers"].as_array_mut().unwrap().push(added);
+    run(&mut pod, &[ENABLED], "OTHER").unwrap();
+
+    let plan = PodPlan::of(&typed(&pod)).unwrap();
+    assert_eq!(plan.probes["agent/liveness"].port, 7000);
+    assert_eq!(plan.probes["web/readiness"].headers, [("Token".into(), "$(SECRET)".into())]);
+    assert_eq!(plan.probe_token, "TOKEN");
+    assert_eq!(pod["spec"]["initContainers"][1]["image"], "mirror/headgate");
+}
+
+#[test]
+fn a_pods_label_outranks_its_namespaces() {
+    for (label, namespace, expected) in [
+        (None, &[][..], false),
+        (Some("enabled"), &[], true),
+        (Some("disabled"), &[ENABLED], false),
+    ] {
+        let mut pod = sample();
+        if let Some(label) = label {
+            pod["metadata"]["labels"][pod::INJECT_LABEL] = json!(label);
+        }
+        run(&mut pod, namespace, "TOKEN").unwrap();
+        assert_eq!(pod::has_sidecar(&typed(&pod)), expected, "{label:?} in {namespace:?}");
+    }
+}
+
+#[test]
+fn a_pod_that_cannot_take_a_sidecar_gets_only_the_reason() {
+    let container = |container: Value| json!({"spec": {"containers": [container]}});
+    for (change, reason) in [
+        (json!({"spec": {"hostNetwork": true}}), "hostNetwork"),
+        (json!({"spec": {"os": {"name": "windows"}}}), "only on Linux"),
+        (container(json!({"name": "a", "ports": [{"containerPort": 4741}]})), "a uses port 4741"),
+        (container(json!({"name": "a", "ports": [{"containerPort": 4750}]})), "a uses port 4750"),
+        (container(json!({"name": "headgate-sidecar"})), "rename it"),
+        (container(json!({"name": "istio-proxy"})), "Istio also captures"),
+        (json!({"metadata": {"annotations": {"linkerd.io/inject": "enabled"}}}), "Linkerd"),
+        (json!({"metadata": {"labels": {"istio.io/dataplane-mode": "ambient"}}}), "Istio"),
+    ] {
+        let mut pod = sample();
+        json_patch::merge(&mut pod, &change);
+        let spec = pod["spec"].clone();
+        let warning = run(&mut pod, &[ENABLED], "TOKEN").unwrap().unwrap();
+        assert!(warning.contains(reason), "{warning}");
+        assert!(pod::declined(&typed(&pod)).unwrap().contains(reason));
+        assert_eq!(pod["spec"], spec);
+    }
+}
+
+#[test]
+fn a_pod_may_leave_its_namespaces_mesh_or_ask_for_ports_capture() {
+    for (key, value) in [("sidecar.istio.io/inject", "false"), ("headgate.dev/capture", "ports")] {
+        let mut pod = sample();
+        pod["metadata"]["annotations"][key] = json!(value);
+        assert_eq!(run(&mut pod, &[ENABLED, ("istio-injection", "enabled")], "TOKEN"), Ok(None));
+        assert!(pod::has_sidecar(&typed(&pod)));
+    }
+}
+
+#[test]
+fn a_mesh_that_arrives_after_the_sidecar_refuses_the_pod() {
+    let mut pod = injected(&[ENABLED]);
+    pod["spec"]["containers"].as_array_mut().unwrap().push(json!({"name": "linkerd-proxy"}));
+    assert!(run(&mut pod, &[ENABLED], "TOKEN").unwrap_err().contains("Linkerd"));
+}
+
+#[test]
+fn a_bad_annotation_refuses_the_pod_and_names_the_fix() {
+    for (name, value, fix) in [
+        ("capture", "iptables", "\"redirect\" or \"ports\""),
+        ("capture", "redirect", "restricted Pod Security level forbids"),
+        ("skip-ports", "http", "port numbers"),
+        ("skip-ports", "70000", "port numbers"),
+        ("skip-ports", &"1,".repeat(129), "up to 128"),
+        ("memory-limit", "1GB", "such as"),
+        ("skip-port", "25", "unknown"),
+        ("inject", "disabled", "metadata.labels"),
+    ] {
+        let mut pod = sample();
+        pod["metadata"]["annotations"][format!("headgate.dev/{name}")] = json!(value);
+        let error = run(&mut pod, &[ENABLED, RESTRICTED], "TOKEN").unwrap_err();
+        assert!(error.contains(name) && error.contains(value) && error.contains(fix), "{error}");
+    }
+}
+
+#[test]
+fn the_patch_builds_the_injected_pod_with_a_fresh_token() {
+    let review: AdmissionReview<DynamicObject> = serde_json::from_value(json!({
+        "apiVersion": "admission.k8s.io/v1",
+        "kind": "AdmissionReview",
+        "request": {
+            "uid": "1",
+            "kind": {"group": "", "version": "v1", "kind": "Pod"},
+            "resource": {"group": "", "version": "v1", "resource": "pods"},
+            "operation": "CREATE",
+            "userInfo": {},
+            "object": sample(),
+        },
+    }))
+    .unwrap();
+    let request = review.try_into().unwrap();
+    let tokens = [(); 2].map(|()| {
+        let response =
+            with_context(&[ENABLED], |settings, context| respond(&request, settings, context));
+        let patch: json_patch::Patch = serde_json::from_slice(&response.patch.unwrap()).unwrap();
+        let (mut pod, mut expected) = (sample(), sample());
+        json_patch::patch(&mut pod, &patch).unwrap();
+        let token = PodPlan::of(&typed(&pod)).unwrap().probe_token;
+        run(&mut expected, &[ENABLED], &token).unwrap();
+        assert_eq!(pod, expected);
+        token
+    });
+    assert_ne!(tokens[0], tokens[1]);
+}
