@@ -1,0 +1,133 @@
+//! The updates that take a sidecar from one config to the next. Pure.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use headgate_crds::pod::GOSSIP_PORT;
+use headgate_proto::control::{self, Commit, Peer, PeerChange, update::Change};
+
+use crate::index::{PodConfig, Uid, View};
+
+/// Keeps each stream's buffer at a few kilobytes, however many pods a policy selects.
+const PEERS_PER_UPDATE: usize = 50;
+
+/// Lazy, so that thousands of streams can be part-way through a large policy at once.
+pub fn changes<'a>(
+    old: Option<&'a PodConfig>,
+    new: &'a PodConfig,
+    fingerprint_key: &'a (impl Fn(&str) -> Vec<u8> + Sync),
+) -> impl Iterator<Item = Change> + Send + 'a {
+    let pod = &new.pod;
+    let relabelled = old.is_none_or(|old| old.pod.labels != pod.labels).then(|| {
+        Change::Pod(control::Pod {
+            uid: pod.key.uid.to_string(),
+            namespace: pod.key.namespace.clone(),
+            service_account: pod.service_account.clone(),
+            labels: pod.labels.clone(),
+        })
+    });
+    let policies = new.policies.iter().flat_map(move |view| {
+        let before = old.into_iter().flat_map(|old| &old.policies).find(|v| v.key == view.key);
+        let policy = before.is_none_or(|before| !before.has_same_policy(view)).then(|| {
+            Change::Policy(control::Policy {
+                uid: view.key.uid.to_string(),
+                namespace: view.key.namespace.clone(),
+                name: view.key.name.clone(),
+                generation: view.accepted.generation,
+                spec: view.accepted.json.clone(),
+                fingerprint_key: fingerprint_key(&view.key.uid),
+                credentials: view.credentials.clone(),
+                ..control::Policy::default()
+            })
+        });
+        let is_same = before.is_some_and(|before| Arc::ptr_eq(before, view));
+        let known = before.map_or(&[][..], |before| &before.peers);
+        policy.into_iter().chain((!is_same).then(|| peers(known, view)).into_iter().flatten())
+    });
+    relabelled.into_iter().chain(policies)
+}
+
+pub fn commit(config: &PodConfig) -> Commit {
+    Commit { policies: config.policies.iter().map(|view| view.key.uid.to_string()).collect() }
+}
+
+/// Walks both sorted lists once.
+fn peers<'a>(old: &'a [(Uid, IpAddr)], view: &'a View) -> impl Iterator<Item = Change> + 'a {
+    let (mut old, mut new) = (old, &view.peers[..]);
+    std::iter::from_fn(move || {
+        let mut change = PeerChange::default();
+        while change.joined.len() + change.left.len() < PEERS_PER_UPDATE {
+            match (old.first(), new.first()) {
+                (None, None) => break,
+                (was, is) if was == is => (old, new) = (&old[1..], &new[1..]),
+                (Some((was, _)), is) if is.is_none_or(|(is, _)| was <= is) => {
+                    change.left.push(was.to_string());
+                    old = &old[1..];
+                }
+                (_, is) => {
+                    change.joined.extend(is.map(|(uid, ip)| Peer {
+                        uid: uid.to_string(),
+                        address: SocketAddr::new(*ip, GOSSIP_PORT).to_string(),
+                    }));
+                    new = &new[1..];
+                }
+            }
+        }
+        let policy = view.key.uid.to_string();
+        (change != PeerChange::default()).then(|| Change::Peers(PeerChange { policy, ..change }))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::index::tests::{key, pod, spec};
+    use crate::index::{Index, Pod};
+
+    fn large_policy() -> Index {
+        let mut index = Index::example();
+        (0..120).for_each(|number| drop(index.add(pod("shop", &format!("p{number:03}")))));
+        index.apply("shop", "policy", spec(json!({})));
+        index
+    }
+
+    fn sent(old: Option<&PodConfig>, index: &Index) -> Vec<Change> {
+        changes(old, &index.config("p000").unwrap(), &|_| vec![7]).collect()
+    }
+
+    #[test]
+    fn a_new_stream_gets_everything_in_small_parts() {
+        let all = sent(None, &large_policy());
+        let [Change::Pod(_), Change::Policy(_), peers @ ..] = &all[..] else { panic!("{all:?}") };
+        let joined = |c: &Change| if let Change::Peers(c) = c { c.joined.len() } else { 0 };
+        assert_eq!(peers.iter().map(joined).collect::<Vec<_>>(), [50, 50, 20]);
+    }
+
+    #[test]
+    fn an_edit_sends_the_policy_without_its_peers() {
+        let mut index = large_policy();
+        let old = index.config("p000");
+        assert_eq!(sent(old.as_ref(), &index), []);
+        index.apply("shop", "policy", spec(json!({"mode": "DryRun"})));
+        let all = sent(old.as_ref(), &index);
+        assert!(matches!(&all[..], [Change::Policy(policy)] if policy.generation == 2));
+    }
+
+    #[test]
+    fn a_change_of_pods_sends_only_who_came_went_or_moved() {
+        let mut index = large_policy();
+        let old = index.config("p000");
+        index.set_pod(&key("shop", "p005"), None);
+        index.add(Pod { ip: "fd00::1".parse().ok(), ..pod("shop", "p007") });
+        index.add(pod("shop", "q"));
+        let peer = |uid: &str, address: &str| Peer { uid: uid.into(), address: address.into() };
+        let expected = PeerChange {
+            policy: "policy".into(),
+            joined: vec![peer("p007", "[fd00::1]:4742"), peer("q", "10.0.0.1:4742")],
+            left: vec!["p005".into(), "p007".into()],
+        };
+        assert_eq!(sent(old.as_ref(), &index), [Change::Peers(expected)]);
+    }
+}

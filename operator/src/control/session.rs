@@ -1,0 +1,146 @@
+//! One sidecar's stream: config out, reports in.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use headgate_proto::control::{Checkpoint, Report, Update, update::Change};
+use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout};
+use tonic::{Status, Streaming};
+
+use super::diff;
+use crate::index::{PodConfig, Uid};
+use crate::leader::Stream;
+use crate::state::State;
+use crate::trust;
+
+/// How long a stream waits for its pod to appear, and stays open for last words once it has gone.
+const UNKNOWN_POD_WAIT: Duration = Duration::from_secs(30);
+/// The least time between two reports, so that one sidecar cannot keep the operator busy.
+const REPORT_PAUSE: Duration = Duration::from_millis(20);
+const KEYS_PER_UPDATE: usize = 100;
+
+pub struct Session {
+    pub state: Arc<State>,
+    pub trust: trust::Current,
+    pub pod: Uid,
+    pub from: IpAddr,
+    pub stream: Stream,
+    pub updates: mpsc::Sender<Result<Update, Status>>,
+}
+
+impl Session {
+    pub async fn run(self, mut reports: Streaming<Report>) {
+        self.state.metrics.sidecars.inc();
+        let exchange = async {
+            let Some(mut first) = reports.message().await? else { return Ok(()) };
+            let restored = self.known_policies(std::mem::take(&mut first.restored));
+            self.record(first);
+            tokio::select! {
+                result = self.push(restored) => result,
+                result = self.receive(&mut reports) => result,
+            }
+        };
+        if let Some(Err(status)) = self.stream.end.run_until_cancelled(exchange).await {
+            tracing::debug!(pod = &*self.pod, error = status.message(), "a stream ended");
+            let _ = self.updates.try_send(Err(status));
+        }
+        self.stream.end.cancel();
+        self.state.metrics.sidecars.dec();
+    }
+
+    fn known_policies(&self, uids: Vec<String>) -> HashSet<Uid> {
+        let shared = self.state.lock();
+        uids.iter()
+            .filter_map(|uid| Some(shared.index.policy(uid)?.policy.key.uid.clone()))
+            .collect()
+    }
+
+    fn record(&self, report: Report) {
+        self.state.with_fleet(|fleet, index| fleet.record(index, &self.pod, report));
+    }
+
+    async fn receive(&self, reports: &mut Streaming<Report>) -> Result<(), Status> {
+        while let Some(report) = reports.message().await? {
+            self.record(report);
+            sleep(REPORT_PAUSE).await;
+        }
+        Ok(())
+    }
+
+    /// `restored` holds the policies whose stored usage the sidecar has.
+    async fn push(&self, mut restored: HashSet<Uid>) -> Result<(), Status> {
+        let mut current = self.trust.clone();
+        let mut needs_identity = true;
+        let mut sent: Option<PodConfig> = None;
+        loop {
+            let config = self.config().await?;
+            let trust = current.borrow().clone();
+            let mut has_changed = std::mem::take(&mut needs_identity);
+            if has_changed {
+                let identity = trust.identity(&self.pod);
+                let identity = identity.map_err(|error| Status::internal(error.to_string()))?;
+                self.send(Change::Identity(identity)).await?;
+            }
+            for change in diff::changes(sent.as_ref(), &config, &|uid| trust.fingerprint_key(uid)) {
+                has_changed = true;
+                self.send(change).await?;
+            }
+            let policies = || config.policies.iter().map(|view| &view.key.uid);
+            for policy in policies().filter(|policy| !restored.contains(*policy)) {
+                self.restore(policy).await?;
+            }
+            restored = policies().cloned().collect();
+            if has_changed || sent.is_none_or(|sent| sent.policies.len() != config.policies.len()) {
+                self.send(Change::Commit(diff::commit(&config))).await?;
+                self.state.metrics.pushes.inc();
+            }
+            sent = Some(config);
+            tokio::select! {
+                () = self.stream.wake.notified() => {}
+                Ok(()) = current.changed() => needs_identity = true,
+            }
+        }
+    }
+
+    async fn config(&self) -> Result<PodConfig, Status> {
+        loop {
+            let (pod, config) = {
+                let shared = self.state.lock();
+                (shared.index.pod(&self.pod).cloned(), shared.index.config(&self.pod))
+            };
+            match (pod, config) {
+                (_, Some(config)) => return Ok(config),
+                (Some(pod), _) if !pod.has_sidecar => {
+                    return Err(Status::permission_denied(format!("{} has no sidecar", pod.key)));
+                }
+                (Some(pod), _) if pod.ip.is_none() => {
+                    self.state.update(|index| index.suggest_address(&self.pod, self.from));
+                }
+                _ => timeout(UNKNOWN_POD_WAIT, self.stream.wake.notified())
+                    .await
+                    .map_err(|_| Status::not_found("the token's pod is not running"))?,
+            }
+        }
+    }
+
+    async fn restore(&self, policy: &str) -> Result<(), Status> {
+        let stored = self.state.with_fleet(|fleet, _| fleet.checkpoints(policy));
+        let stored = stored.ok_or_else(|| Status::unavailable("this replica no longer leads"))?;
+        for Checkpoint { limit, shape, keys, .. } in stored {
+            for keys in keys.chunks(KEYS_PER_UPDATE) {
+                let (policy, limit, keys) = (policy.into(), limit.clone(), keys.into());
+                let part = Checkpoint { policy, limit, shape, keys, omitted: 0 };
+                self.send(Change::Checkpoint(part)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn send(&self, change: Change) -> Result<(), Status> {
+        let sent = self.updates.send(Ok(Update { change: Some(change) })).await;
+        sent.map_err(|_| Status::cancelled("the sidecar has gone"))
+    }
+}

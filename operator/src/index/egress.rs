@@ -1,0 +1,92 @@
+//! Who owns each egress name, and the credentials of its targets.
+
+use std::collections::{BTreeMap, HashMap};
+
+use headgate_crds::{Egress, SecretRef};
+
+use super::objects::HOST_ANNOTATION;
+use super::{Entry, Index, Key};
+
+const MAX_CREDENTIAL_BYTES: usize = 16 << 10;
+
+impl Entry {
+    /// The egress that this policy means to own. One with no targets only adds limits.
+    pub fn egress(&self) -> Option<&Egress> {
+        self.last_good.as_ref()?.spec.egress.as_ref().filter(|egress| !egress.targets.is_empty())
+    }
+}
+
+impl Index {
+    /// Gives each name, in each namespace, to the first policy that claims it.
+    pub(super) fn choose_owners(&mut self) {
+        let mut claims: Vec<_> =
+            self.policies.values().filter_map(|entry| Some((entry, entry.egress()?))).collect();
+        claims.sort_by_key(|(entry, _)| entry.policy.precedence());
+        let mut owners = HashMap::<(&str, &str), &Key>::new();
+        let mut changed = Vec::new();
+        for (entry, egress) in claims {
+            let places: Vec<_> = (self.namespaces.iter())
+                .filter(|(name, namespace)| entry.covers(name, namespace))
+                .map(|(name, _)| (name.as_str(), egress.name.as_str()))
+                .collect();
+            let rivals = places.iter().filter_map(|place| owners.get(place).copied());
+            let owner = rivals.min_by_key(|key| &key.name);
+            if owner.is_none() {
+                owners.extend(places.into_iter().map(|place| (place, &entry.policy.key)));
+            }
+            if owner != entry.conflict.as_ref() {
+                changed.push((entry.policy.key.uid.clone(), owner.cloned()));
+            }
+        }
+        for (uid, owner) in changed {
+            self.policies.entry(uid.clone()).and_modify(|entry| entry.conflict = owner);
+            self.changes.policies.insert(uid);
+        }
+    }
+
+    /// The credentials that can be read, by target, and what is wrong with the others.
+    pub(super) fn credentials(&self, entry: &Entry) -> (BTreeMap<String, String>, Vec<String>) {
+        let (mut values, mut problems) = (BTreeMap::new(), Vec::new());
+        for target in entry.egress().into_iter().flat_map(|egress| &egress.targets) {
+            let Some(credential) = &target.credential else { continue };
+            match self.credential(&entry.policy.key, &credential.secret_ref, &target.url) {
+                Ok(value) => drop(values.insert(target.name.clone(), value)),
+                Err(problem) => problems.push(format!("target {}: {problem}", target.name)),
+            }
+        }
+        (values, problems)
+    }
+
+    fn credential(&self, policy: &Key, wanted: &SecretRef, url: &str) -> Result<String, String> {
+        let named = wanted.namespace.as_ref().filter(|_| policy.namespace.is_empty());
+        let namespace = named.unwrap_or(&policy.namespace);
+        if !self.secret_namespaces.contains(namespace) {
+            return Err(format!(
+                "the operator may not read Secrets in {namespace}; add it to the chart's secretNamespaces"
+            ));
+        }
+        let url = url.parse::<http::Uri>().unwrap_or_default();
+        let host = url.host().unwrap_or_default();
+        let spellings = [host, url.authority().map_or(host, |authority| authority.as_str())];
+        let name = format!("{namespace}/{}", wanted.name);
+        let secret = (self.namespaces.get(namespace))
+            .and_then(|namespace| namespace.secrets.get(&wanted.name))
+            .filter(|secret| spellings.iter().any(|s| s.eq_ignore_ascii_case(secret.host.trim())))
+            .ok_or_else(|| {
+                format!("there is no Secret {name} with the annotation {HOST_ANNOTATION}={host}; create or annotate it")
+            })?;
+        let key = &wanted.key;
+        let bytes = secret.data.get(key);
+        let bytes = bytes.ok_or_else(|| format!("Secret {name} has no entry {key:?}; add it"))?;
+        // A file or `echo` leaves a line end that is no part of the credential.
+        let value = str::from_utf8(bytes).unwrap_or_default().trim_start_matches('\u{feff}').trim();
+        let is_plain = value.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic());
+        if is_plain && (1..=MAX_CREDENTIAL_BYTES).contains(&value.len()) {
+            Ok(value.into())
+        } else {
+            Err(format!(
+                "entry {key:?} of Secret {name} cannot go in a header; use one line of ASCII, at most {MAX_CREDENTIAL_BYTES} bytes"
+            ))
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! What the index keeps of pods, Services and Secrets.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use headgate_crds::pod::{self, Capture, PodPlan};
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+
+use super::{Labels, Uid};
+
+pub const HOST_ANNOTATION: &str = "headgate.dev/host";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Key {
+    pub uid: Uid,
+    /// Empty for an object of the whole cluster.
+    pub namespace: String,
+    pub name: String,
+}
+
+impl Key {
+    pub fn of(metadata: &ObjectMeta) -> Self {
+        Self {
+            uid: metadata.uid.as_deref().unwrap_or_default().into(),
+            namespace: metadata.namespace.clone().unwrap_or_default(),
+            name: metadata.name.clone().unwrap_or_default(),
+        }
+    }
+}
+
+impl std::fmt::Display for Key {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let slash = if self.namespace.is_empty() { "" } else { "/" };
+        write!(f, "{}{slash}{}", self.namespace, self.name)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Pod {
+    pub key: Key,
+    pub service_account: String,
+    pub labels: Labels,
+    pub ip: Option<IpAddr>,
+    /// Started, and not being deleted.
+    pub is_running: bool,
+    pub has_sidecar: bool,
+    /// Why the injector left the pod without a sidecar.
+    pub declined: Option<String>,
+    pub port_names: Vec<String>,
+    /// Only under `ports` capture, which a Service can bypass.
+    pub ports_plan: Option<Box<PodPlan>>,
+}
+
+impl Pod {
+    pub fn trim(pod: core::Pod) -> Option<Self> {
+        let (spec, status) = (pod.spec.as_ref()?, pod.status.as_ref()?);
+        let containers = spec.containers.iter().chain(spec.init_containers.iter().flatten());
+        let ports = containers.flat_map(|container| container.ports.iter().flatten());
+        Some(Self {
+            key: Key::of(&pod.metadata),
+            service_account: spec.service_account_name.clone().unwrap_or_default(),
+            ip: status.pod_ip.as_ref().and_then(|ip| ip.parse().ok()),
+            is_running: status.phase.as_deref() == Some("Running")
+                && pod.metadata.deletion_timestamp.is_none(),
+            has_sidecar: pod::has_sidecar(&pod),
+            declined: pod::declined(&pod).map(crate::text::short),
+            port_names: ports.filter_map(|port| port.name.clone()).collect(),
+            ports_plan: PodPlan::of(&pod).filter(|plan| plan.capture == Capture::Ports).map(
+                |plan| {
+                    let PodPlan { capture, ports, skip_ports, .. } = plan;
+                    Box::new(PodPlan { capture, ports, skip_ports, ..PodPlan::default() })
+                },
+            ),
+            labels: pod.metadata.labels.unwrap_or_default(),
+        })
+    }
+}
+
+#[derive(Debug)]
+pub struct Service {
+    pub selector: Labels,
+    /// The pod ports that callers reach by number.
+    pub numbered_ports: Vec<u16>,
+    pub is_headless: bool,
+}
+
+impl Service {
+    pub fn trim(service: core::Service) -> Option<Self> {
+        let spec = service.spec?;
+        let is_headless = spec.cluster_ip.as_deref() == Some("None");
+        let tcp = spec.ports?.into_iter().filter(|port| port.protocol.as_deref() == Some("TCP"));
+        let numbered = tcp.filter_map(|port| match port.target_port {
+            Some(IntOrString::Int(number)) => Some(number),
+            // Nothing translates a headless Service's ports: callers dial the number they see.
+            _ => is_headless.then_some(port.port),
+        });
+        Some(Self {
+            selector: spec.selector.filter(|selector| !selector.is_empty())?,
+            numbered_ports: numbered.filter_map(|number| number.try_into().ok()).collect(),
+            is_headless,
+        })
+    }
+
+    pub fn selects(&self, pod: &Pod) -> bool {
+        self.selector.iter().all(|(name, value)| pod.labels.get(name) == Some(value))
+    }
+}
+
+/// A Secret that its owner has offered to one host. No other Secret is kept.
+pub struct Secret {
+    pub host: String,
+    pub data: BTreeMap<String, Vec<u8>>,
+}
+
+impl Secret {
+    pub fn trim(secret: core::Secret) -> Option<Self> {
+        Some(Self {
+            host: secret.metadata.annotations?.remove(HOST_ANNOTATION)?,
+            data: secret.data.into_iter().flatten().map(|(key, value)| (key, value.0)).collect(),
+        })
+    }
+}

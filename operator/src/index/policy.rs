@@ -1,0 +1,87 @@
+//! A policy as it is read from the cluster.
+
+use std::sync::Arc;
+
+use headgate_crds::{ClusterRateLimitPolicy, Kind, PolicySpec, PolicyStatus, RateLimitPolicy};
+use jiff::Timestamp;
+use kube::api::{ApiResource, DynamicObject};
+use kube::{Api, Client};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Key;
+
+/// A spec must fit in the ConfigMap that keeps the last good one.
+const MAX_SPEC_BYTES: usize = 1_000_000;
+
+pub struct Policy {
+    pub key: Key,
+    pub created: Timestamp,
+    pub generation: i64,
+    /// This generation's spec, or what is wrong with it.
+    pub spec: Result<Arc<Accepted>, String>,
+    /// The status that the cluster holds.
+    pub status: PolicyStatus,
+}
+
+/// A valid generation of a policy.
+#[derive(Debug)]
+pub struct Accepted {
+    pub generation: i64,
+    /// As the user wrote it, so that it holds no field that they did not ask for.
+    pub json: String,
+    pub spec: PolicySpec,
+}
+
+impl Policy {
+    pub fn read(object: DynamicObject) -> Option<Self> {
+        let key = Key::of(&object.metadata);
+        let generation = object.metadata.generation?;
+        Some(Self {
+            created: object.metadata.creation_timestamp?.0,
+            generation,
+            spec: Accepted::parse(key.policy_kind(), generation, &object.data["spec"]),
+            status: PolicyStatus::deserialize(&object.data["status"]).unwrap_or_default(),
+            key,
+        })
+    }
+
+    /// Cluster policies first, then the oldest.
+    pub fn precedence(&self) -> impl Ord + '_ {
+        (!self.key.namespace.is_empty(), self.created, &self.key.namespace, &self.key.name)
+    }
+}
+
+impl Key {
+    pub fn policy_kind(&self) -> Kind {
+        if self.namespace.is_empty() { Kind::Cluster } else { Kind::Namespaced }
+    }
+}
+
+impl Accepted {
+    pub fn parse(kind: Kind, generation: i64, spec: &Value) -> Result<Arc<Self>, String> {
+        if spec.is_null() {
+            return Err("spec: is missing; add one, with a selector and limits".into());
+        }
+        let json = spec.to_string();
+        if json.len() > MAX_SPEC_BYTES {
+            return Err(format!(
+                "spec: is {} bytes as JSON; use at most {MAX_SPEC_BYTES}, or split the policy",
+                json.len()
+            ));
+        }
+        let spec = PolicySpec::parse(kind, spec).map_err(|problems| problems.to_string())?;
+        Ok(Arc::new(Self { generation, json, spec }))
+    }
+}
+
+pub fn policy_api(client: &Client, kind: Kind, namespace: Option<&str>) -> Api<DynamicObject> {
+    let resource = match kind {
+        Kind::Namespaced => ApiResource::erase::<RateLimitPolicy>(&()),
+        Kind::Cluster => ApiResource::erase::<ClusterRateLimitPolicy>(&()),
+    };
+    match namespace.filter(|namespace| !namespace.is_empty()) {
+        Some(namespace) => Api::namespaced_with(client.clone(), namespace, &resource),
+        None => Api::all_with(client.clone(), &resource),
+    }
+}

@@ -1,0 +1,231 @@
+//! Keeps one policy's status and records up to date, and writes nothing while nothing changes.
+//!
+//! Writes are boxed, or each of a thousand idle writers would hold room for the largest call.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use headgate_crds::{API_VERSION, PolicyStatus};
+use jiff::Timestamp;
+use k8s_openapi::api::{core::v1::ObjectReference, events::v1::Event};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime};
+use kube::Api;
+use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
+use serde_json::json;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::Term;
+use super::fleet::RECONNECT_GRACE;
+use super::records::{Digests, Record, digest};
+use crate::index::{Key, Uid, policy_api};
+use crate::status::{is_awaiting_sidecars, transitions};
+
+/// Counts and usage are written this often at most, and everything is looked at this often.
+const PERIOD: Duration = Duration::from_secs(5);
+/// The least time between two looks, which gathers a burst of reports into one write.
+const PAUSE: Duration = Duration::from_millis(200);
+/// How long a new generation's status waits for sidecars, so that `Programmed` does not flicker.
+const ACK_WAIT: Duration = Duration::from_secs(1);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_EVENT_BYTES: usize = 1024;
+
+pub async fn run(term: Arc<Term>, uid: Uid, wake: Arc<Notify>, stored: Digests) {
+    let look = |term: &Term| {
+        let shared = term.state.lock();
+        shared.index.policy(&uid).map(|e| (e.policy.key.clone(), e.policy.status.clone()))
+    };
+    // A new leader's watch may be behind the records of the last one.
+    if look(&term).is_none() && !stored.is_empty() {
+        term.end.run_until_cancelled(sleep(RECONNECT_GRACE)).await;
+    }
+    let found = look(&term);
+    let exists = found.is_some();
+    let (key, status) = found.unwrap_or((Key { uid, ..Key::default() }, PolicyStatus::default()));
+    let mut writer = Writer { term, key, status, stored, has_failed: false };
+    if !exists || writer.follow(&wake).await.is_none() {
+        Box::pin(writer.remove()).await;
+    }
+}
+
+struct Writer {
+    term: Arc<Term>,
+    key: Key,
+    /// As the cluster has it.
+    status: PolicyStatus,
+    stored: Digests,
+    has_failed: bool,
+}
+
+impl Writer {
+    /// Returns Some when the term ends, and None when the policy is deleted.
+    async fn follow(&mut self, wake: &Notify) -> Option<()> {
+        let mut due = Instant::now();
+        let mut unwritten_since = None;
+        while !self.term.end.is_cancelled() {
+            let (status, is_gathering) = self.term.state.with_fleet(|fleet, index| {
+                Some((fleet.status(index, &self.key.uid, &self.status)?, fleet.is_gathering()))
+            })??;
+            let is_new = status.observed_generation != self.status.observed_generation;
+            unwritten_since = is_new.then(|| unwritten_since.unwrap_or_else(Instant::now));
+            let may_wait = unwritten_since.map_or(is_gathering, |at| at.elapsed() < ACK_WAIT);
+            let is_held = may_wait && is_awaiting_sidecars(&status);
+            let is_urgent = is_new
+                || status.sidecars != self.status.sidecars
+                || status.conditions.len() != self.status.conditions.len()
+                || transitions(&self.status, &status).next().is_some();
+
+            if due <= Instant::now() || (is_urgent && !is_held && !self.has_failed) {
+                due = Instant::now() + PERIOD;
+                self.has_failed = false;
+                // Records go first, so that status shows nothing that a restart would lose.
+                Box::pin(self.store_records()).await;
+                if !is_held && status != self.status {
+                    Box::pin(self.write_status(status)).await;
+                }
+            }
+            let until = if is_held { due.min(Instant::now() + ACK_WAIT) } else { due };
+            let rest = async {
+                sleep(PAUSE).await;
+                timeout_at(until, wake.notified()).await
+            };
+            self.term.end.run_until_cancelled(rest).await;
+        }
+        Box::pin(self.store_records()).await;
+        Some(())
+    }
+
+    async fn store_records(&mut self) {
+        let term = self.term.clone();
+        for record in Record::ALL {
+            let bytes = term.state.with_fleet(|fleet, index| {
+                let good = index.policy(&self.key.uid)?.last_good.as_ref()?;
+                Some(record.encode(good, fleet.tidy(index, &self.key.uid)?))
+            });
+            let Some(bytes) = bytes.flatten() else { return };
+            let new = digest(&bytes);
+            if bytes.is_empty() {
+                self.delete(record).await;
+            } else if self.stored.get(&record) != Some(&new) {
+                // A write that times out may still land, and must then be deleted with the rest.
+                self.stored.insert(record, 0);
+                let key = self.key.clone();
+                if self.write(record.name(), term.records.store(&key, record, bytes)).await {
+                    self.stored.insert(record, new);
+                }
+            }
+        }
+    }
+
+    async fn delete(&mut self, record: Record) {
+        let (term, uid) = (self.term.clone(), self.key.uid.clone());
+        if self.stored.contains_key(&record)
+            && self.write(record.name(), term.records.delete(&uid, record)).await
+        {
+            self.stored.remove(&record);
+        }
+    }
+
+    async fn remove(&mut self) {
+        // Without a fleet the term has ended, and the policy may well exist.
+        if self.term.state.with_fleet(|fleet, _| fleet.forget(&self.key.uid)).is_none() {
+            return;
+        }
+        while !self.stored.is_empty() && !self.term.end.is_cancelled() {
+            for record in Record::ALL {
+                self.delete(record).await;
+            }
+            if !self.stored.is_empty() {
+                self.term.end.run_until_cancelled(sleep(PERIOD)).await;
+            }
+        }
+    }
+
+    async fn write_status(&mut self, status: PolicyStatus) {
+        let (client, key) = (self.term.client.clone(), self.key.clone());
+        let api = policy_api(&client, key.policy_kind(), Some(&key.namespace));
+        // The test keeps this status off a new policy of the same name.
+        let patch = json!([
+            {"op": "test", "path": "/metadata/uid", "value": *key.uid},
+            {"op": "add", "path": "/status", "value": status},
+        ]);
+        let patch = Patch::<()>::Json(serde_json::from_value(patch).unwrap_or_default());
+        if !self.write("status", api.patch_status(&key.name, &PatchParams::default(), &patch)).await
+        {
+            return;
+        }
+        let old = std::mem::replace(&mut self.status, status);
+        let events: Vec<_> =
+            transitions(&old, &self.status).filter_map(|c| self.event(c)).collect();
+        for event in events {
+            let api = Api::namespaced(client.clone(), self.event_namespace());
+            self.term.write(&key, "event", api.create(&PostParams::default(), &event)).await;
+        }
+    }
+
+    fn event_namespace(&self) -> &str {
+        if self.key.namespace.is_empty() { "default" } else { &self.key.namespace }
+    }
+
+    fn event(&self, condition: &Condition) -> Option<Event> {
+        let Condition { type_, status, reason, message, .. } = condition;
+        let is_bad = match type_.as_str() {
+            "Accepted" | "Programmed" | "Synced" => status == "False",
+            "WouldLimit" | "Warning" => status == "True",
+            // The rest repeat `Accepted`.
+            _ => return None,
+        };
+        let mut note = format!("{type_} is {status}: {message}");
+        note.truncate(note.floor_char_boundary(MAX_EVENT_BYTES));
+        Some(Event {
+            metadata: ObjectMeta {
+                generate_name: Some("headgate-".into()),
+                ..ObjectMeta::default()
+            },
+            regarding: Some(ObjectReference {
+                api_version: Some(API_VERSION.into()),
+                kind: Some(self.key.policy_kind().name().into()),
+                namespace: Some(self.key.namespace.clone()),
+                name: Some(self.key.name.clone()),
+                uid: Some(self.key.uid.to_string()),
+                ..ObjectReference::default()
+            }),
+            type_: Some(if is_bad { "Warning" } else { "Normal" }.into()),
+            action: Some("Reconcile".into()),
+            reason: Some(reason.clone()),
+            note: Some(note),
+            event_time: Some(MicroTime(Timestamp::now())),
+            reporting_controller: Some("headgate.dev/operator".into()),
+            reporting_instance: Some(self.term.replica.clone()),
+            ..Event::default()
+        })
+    }
+
+    /// After a failure nothing is urgent, so that the API server gets a rest.
+    async fn write<T>(
+        &mut self,
+        kind: &'static str,
+        call: impl Future<Output = kube::Result<T>>,
+    ) -> bool {
+        let succeeded = self.term.write(&self.key, kind, call).await;
+        self.has_failed |= !succeeded;
+        succeeded
+    }
+}
+
+impl Term {
+    async fn write<T>(
+        &self,
+        policy: &Key,
+        kind: &'static str,
+        call: impl Future<Output = kube::Result<T>>,
+    ) -> bool {
+        let _turn = self.writes.acquire().await;
+        let error = match timeout(WRITE_TIMEOUT, call).await {
+            Ok(result) => result.err().map(|error| error.to_string()),
+            Err(elapsed) => Some(elapsed.to_string()),
+        };
+        self.state.metrics.count_write(kind, error.is_none());
+        error.inspect(|error| tracing::warn!(%policy, kind, error, "a write failed")).is_none()
+    }
+}

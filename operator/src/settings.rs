@@ -1,0 +1,50 @@
+//! The operator's command line.
+
+use std::net::IpAddr;
+
+use crate::inject;
+
+pub const WEBHOOK_PORT: u16 = 9443;
+pub const CONTROL_PORT: u16 = 4744;
+
+/// Turns rate limit policies into config for the Headgate sidecars.
+#[derive(Clone, Debug, clap::Parser)]
+#[command(version)]
+#[group(skip)]
+pub struct Settings {
+    /// The name of the operator's Service, Lease and webhook configurations
+    #[arg(long, env = "HEADGATE_NAME", default_value = "headgate")]
+    pub name: String,
+    /// The namespace that the operator runs in
+    #[arg(long, env = "POD_NAMESPACE")]
+    pub namespace: String,
+    /// This replica's name in the Lease
+    #[arg(long, env = "POD_NAME")]
+    pub pod_name: String,
+    /// The address at which sidecars reach this replica while it leads
+    #[arg(long, env = "POD_IP")]
+    pub pod_ip: IpAddr,
+    /// A namespace whose Secrets egress policies may use; repeat it for several
+    #[arg(long = "secret-namespace", value_name = "NAMESPACE")]
+    pub secret_namespaces: Vec<String>,
+    /// How long a certificate lasts. It is replaced within a third of that
+    #[arg(long, value_name = "SECONDS", default_value_t = 3 * 86_400,
+        value_parser = clap::value_parser!(u32).range(10..))]
+    pub certificate_lifetime: u32,
+    /// How long a CA lasts. Its successor is made at half of that
+    #[arg(long, value_name = "SECONDS", default_value_t = 5 * 365 * 86_400,
+        value_parser = clap::value_parser!(u32).range(20..))]
+    pub ca_lifetime: u32,
+    /// The least severe level that is logged: error, warn, info or debug
+    #[arg(long, default_value = "info")]
+    pub log_level: tracing::Level,
+    #[command(flatten)]
+    pub inject: inject::Settings,
+}
+
+impl Settings {
+    /// The name by which the API server and sidecars find the operator.
+    pub fn service_host(&self) -> String {
+        format!("{}.{}.svc", self.name, self.namespace)
+    }
+}

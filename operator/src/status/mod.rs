@@ -1,0 +1,151 @@
+//! A policy's status, worked out from the index and the sidecars' reports. Pure.
+
+mod ledger;
+mod pods;
+#[cfg(test)]
+mod tests;
+mod traffic;
+
+use std::collections::HashMap;
+
+use headgate_crds::PolicyStatus;
+use headgate_proto::control::PolicyReport;
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+
+use crate::index::{Entry, Index, Uid};
+use crate::text::{printable, short};
+pub use ledger::Ledger;
+pub use pods::is_awaiting_sidecars;
+
+const MAX_MESSAGE_CHARS: usize = 4096;
+/// Enough to name a few in a message.
+const MAX_LISTED: usize = 16;
+
+/// What one sidecar last said of one policy.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Ack {
+    pub generation: i64,
+    error: String,
+    silent_peers: Vec<String>,
+    untrusted_forwards: u64,
+    tls_ports: Vec<u32>,
+}
+
+impl From<&PolicyReport> for Ack {
+    fn from(report: &PolicyReport) -> Self {
+        let traffic = report.traffic.as_ref();
+        let tls_ports = traffic.iter().flat_map(|traffic| &traffic.tls_ports);
+        Self {
+            generation: report.generation,
+            error: short(&report.error),
+            silent_peers: report.silent_peers.iter().take(MAX_LISTED).map(|s| short(s)).collect(),
+            untrusted_forwards: traffic.map_or(0, |traffic| traffic.untrusted_forwards),
+            tls_ports: tls_ports.take(MAX_LISTED).copied().collect(),
+        }
+    }
+}
+
+pub struct Facts<'a> {
+    pub index: &'a Index,
+    pub entry: &'a Entry,
+    /// By pod.
+    pub acks: &'a HashMap<Uid, Ack>,
+    /// Whether a pod's sidecar is connected, or was a moment ago.
+    pub is_reporting: &'a dyn Fn(&str) -> bool,
+    pub ledger: &'a Ledger,
+    /// Keys whose usage did not fit in the checkpoint.
+    pub omitted_keys: u64,
+    pub now: Timestamp,
+}
+
+/// A condition's status, reason and message.
+struct Verdict(Option<bool>, &'static str, String);
+
+/// Equal to `previous` unless something has happened.
+pub fn status(facts: &Facts, previous: &PolicyStatus) -> PolicyStatus {
+    let generation = facts.entry.policy.generation;
+    let in_force = facts.entry.in_force();
+    let limits = in_force.map(|good| traffic::limits(facts, &good.spec)).unwrap_or_default();
+    let running = pods::Running::new(facts);
+
+    let accepted = accepted(facts.entry);
+    let stalled = (accepted.0 == Some(false)).then(|| accepted.holding());
+    let conflicted = facts.entry.conflict.as_ref().map(|_| conflict(facts.entry).holding());
+    let verdicts = [
+        ("Accepted", Some(accepted)),
+        ("Programmed", Some(running.programmed())),
+        ("Synced", Some(running.synced())),
+        ("WouldLimit", in_force.and_then(|good| traffic::would_limit(facts, good, &limits))),
+        ("Warning", in_force.and_then(|good| traffic::warning(facts, good))),
+        ("Stalled", stalled),
+        ("Conflicted", conflicted),
+    ];
+    let conditions = verdicts.into_iter().filter_map(|(name, verdict)| {
+        let Verdict(holds, reason, message) = verdict?;
+        let status = holds.map_or("Unknown", |holds| if holds { "True" } else { "False" });
+        let old = previous.conditions.iter().find(|old| old.type_ == name && old.status == status);
+        Some(Condition {
+            type_: name.into(),
+            status: status.into(),
+            reason: reason.into(),
+            message: printable(&message, MAX_MESSAGE_CHARS),
+            observed_generation: Some(generation),
+            last_transition_time: old
+                .map_or(Time(facts.now), |old| old.last_transition_time.clone()),
+        })
+    });
+    PolicyStatus {
+        observed_generation: Some(generation),
+        mode: in_force.map(|good| good.spec.mode.unwrap_or_default()),
+        sidecars: Some(running.fraction()),
+        refused: Some(limits.iter().map(|limit| limit.refused).fold(0, i64::saturating_add)),
+        would_refuse: Some(limits.iter().map(|l| l.would_refuse).fold(0, i64::saturating_add)),
+        conditions: conditions.collect(),
+        limits,
+    }
+}
+
+/// The conditions whose status or reason is new, and those that reject a new generation.
+pub fn transitions<'a>(
+    old: &'a PolicyStatus,
+    new: &'a PolicyStatus,
+) -> impl Iterator<Item = &'a Condition> {
+    new.conditions.iter().filter(|new| {
+        let rejects = new.type_ == "Accepted" && new.status == "False";
+        !old.conditions.iter().any(|old| {
+            (&old.type_, &old.status, &old.reason) == (&new.type_, &new.status, &new.reason)
+                && (!rejects || old.observed_generation == new.observed_generation)
+        })
+    })
+}
+
+impl Verdict {
+    /// The same cause, for a condition that is True when something is wrong.
+    fn holding(&self) -> Self {
+        Self(Some(true), self.1, self.2.clone())
+    }
+}
+
+fn accepted(entry: &Entry) -> Verdict {
+    match (&entry.policy.spec, entry.in_force()) {
+        (Ok(_), Some(_)) => Verdict(Some(true), "Accepted", "the spec is valid".into()),
+        (Ok(_), None) => conflict(entry),
+        (Err(problems), good) => {
+            let held = good.map_or("nothing is in force".into(), |good| {
+                format!("generation {} stays in force", good.generation)
+            });
+            Verdict(Some(false), "Invalid", format!("{problems} ({held})"))
+        }
+    }
+}
+
+fn conflict(entry: &Entry) -> Verdict {
+    let name = entry.egress().map_or("", |egress| &egress.name);
+    let owner = entry.conflict.clone().unwrap_or_default();
+    let message = format!(
+        "{} {owner} owns the egress name {name}, so nothing of this policy is in force; choose another name, or remove `targets` to add limits to that egress",
+        owner.policy_kind().name()
+    );
+    Verdict(Some(false), "Conflicted", message)
+}

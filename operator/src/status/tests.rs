@@ -1,0 +1,312 @@
+use headgate_crds::Quantity;
+use headgate_crds::pod::{self, Capture, PodPlan};
+use headgate_proto::control::{KeyCount, LimitReport};
+use serde_json::{Value, json};
+
+use super::*;
+use crate::index::tests::{egress, key, labels, pod, spec};
+use crate::index::{Pod, Service};
+
+/// The policy `shop/p`, and the pods `a`, `b` and `c`, which acknowledge each valid edit.
+struct World {
+    index: Index,
+    acks: HashMap<Uid, Ack>,
+    ledger: Ledger,
+    now: Timestamp,
+    status: PolicyStatus,
+}
+
+impl World {
+    fn new(fields: Value) -> Self {
+        let mut world = Self {
+            index: Index::example(),
+            acks: HashMap::new(),
+            ledger: Ledger::default(),
+            now: "2027-01-02T10:00:30Z".parse().unwrap(),
+            status: PolicyStatus::default(),
+        };
+        for name in ["a", "b", "c"] {
+            world.index.add(pod("shop", name));
+        }
+        world.edit(fields);
+        world
+    }
+
+    fn edit(&mut self, fields: Value) {
+        self.index.apply("shop", "p", spec(fields));
+        let good = self.index.policy("p").unwrap().last_good.clone().unwrap();
+        self.ledger.follow(&good.spec, self.now);
+        let ack = Ack { generation: good.generation, ..Ack::default() };
+        self.acks = ["a", "b", "c"].map(|name| (name.into(), ack.clone())).into();
+    }
+
+    fn ack(&mut self, pod: &str) -> &mut Ack {
+        self.acks.get_mut(pod).unwrap()
+    }
+
+    /// Counts for the policy's first limit.
+    fn count(&mut self, pod: &str, boot: u64, report: LimitReport) {
+        let spec = &self.index.policy("p").unwrap().last_good.as_ref().unwrap().spec;
+        let (name, revision) = (spec.limits[0].name.clone(), spec.revision(&spec.limits[0]));
+        self.ledger.record(pod, boot, &LimitReport { name, revision, ..report });
+    }
+
+    fn status(&mut self) -> PolicyStatus {
+        let facts = Facts {
+            index: &self.index,
+            entry: self.index.policy("p").unwrap(),
+            acks: &self.acks,
+            is_reporting: &|_| true,
+            ledger: &self.ledger,
+            omitted_keys: 0,
+            now: self.now,
+        };
+        self.status = status(&facts, &self.status);
+        self.status.clone()
+    }
+
+    /// `Status Reason: message`, or empty if the condition is absent.
+    fn condition(&mut self, name: &str) -> String {
+        let found = self.status().conditions.into_iter().find(|found| found.type_ == name);
+        found.map(|c| format!("{} {}: {}", c.status, c.reason, c.message)).unwrap_or_default()
+    }
+
+    #[track_caller]
+    fn expect(&mut self, name: &str, start: &str) {
+        let condition = self.condition(name);
+        assert!(condition.starts_with(start), "{condition}");
+    }
+}
+
+fn allowed(allowed: u64) -> LimitReport {
+    LimitReport { allowed, ..LimitReport::default() }
+}
+
+fn per_key(mode: &str, limit: u32, source: Value) -> Value {
+    let limit = json!({"name": "per-key", "limit": limit, "per": "1s", "key": [source]});
+    json!({"mode": mode, "limits": [limit]})
+}
+
+fn by_header(mode: &str, limit: u32) -> Value {
+    per_key(mode, limit, json!({"header": "x-api-key"}))
+}
+
+#[test]
+fn a_healthy_policy_has_three_true_conditions_and_time_alone_changes_nothing() {
+    let mut world = World::new(json!({}));
+    let first = world.status();
+    let conditions: Vec<_> = first.conditions.iter().map(|c| (&*c.type_, &*c.status)).collect();
+    assert_eq!(conditions, [("Accepted", "True"), ("Programmed", "True"), ("Synced", "True")]);
+    world.now += jiff::SignedDuration::from_hours(1);
+    assert_eq!(world.status(), first);
+    assert_eq!(transitions(&first, &world.status).count(), 0);
+}
+
+#[test]
+fn a_sidecar_that_refuses_the_spec_is_named_with_its_error() {
+    let mut world = World::new(json!({}));
+    world.edit(json!({"mode": "Enforce"}));
+    *world.ack("b") = Ack { generation: 1, error: "unknown field `x`".into(), ..Ack::default() };
+    assert_eq!(
+        world.condition("Programmed"),
+        "False SidecarRefused: 2 of 3 pods have generation 2; shop/b refused it: unknown field `x`"
+    );
+    assert_eq!(world.status().sidecars.unwrap(), "2/3");
+}
+
+#[test]
+fn programmed_is_unknown_with_no_pods_and_false_until_all_have_answered() {
+    let mut world = World::new(json!({"selector": {"matchLabels": {"app": "none"}}}));
+    world.expect("Programmed", "Unknown NoPods");
+    world.edit(json!({}));
+    world.index.add(Pod { is_running: false, ..pod("shop", "d") });
+    world.expect("Programmed", "True");
+    world.index.add(pod("shop", "d"));
+    world.expect("Programmed", "False AwaitingSidecars: 3 of 4");
+    world.expect("Synced", "Unknown NotReporting: no report from shop/d");
+}
+
+#[test]
+fn status_stays_small_however_many_pods_lack_a_sidecar() {
+    let mut world = World::new(json!({}));
+    for number in 0..500 {
+        world.index.add(Pod { has_sidecar: false, ..pod("shop", &format!("x{number:03}")) });
+    }
+    let expected = "False MissingSidecar: 3 of 503 pods have generation 1; no sidecar in shop/x000, shop/x001, shop/x002, and 497 more";
+    world.expect("Programmed", expected);
+}
+
+#[test]
+fn a_service_that_targets_a_port_by_number_is_named_if_the_policy_covers_that_port() {
+    let mut world = World::new(json!({}));
+    let port = pod::Port { number: 8080, name: Some("http".into()), proxy: Some(4750) };
+    let plan = PodPlan { capture: Capture::Ports, ports: vec![port], ..PodPlan::default() };
+    world.index.add(Pod { ports_plan: Some(plan.into()), ..pod("shop", "a") });
+    for (name, app, port) in
+        [("direct", "api", 8080), ("else", "web", 8080), ("proxied", "api", 4750)]
+    {
+        let selector = labels(&[("app", app)]);
+        let service = Service { selector, numbered_ports: vec![port], is_headless: false };
+        world.index.set_service(&key("shop", name), Some(service));
+    }
+    assert_eq!(
+        world.condition("Programmed"),
+        "False ServiceBypass: 3 of 3 pods have generation 1; Service shop/direct bypasses the sidecar on port 8080: set its targetPort to the name http"
+    );
+    world.edit(json!({"ports": [9090]}));
+    world.expect("Programmed", "True");
+}
+
+#[test]
+fn only_a_running_peers_silence_unsyncs() {
+    let mut world = World::new(json!({}));
+    world.ack("a").silent_peers = vec!["c".into()];
+    world.expect("Synced", "False PeersSilent: shop/a does not hear shop/c");
+    world.index.add(Pod { is_running: false, ..pod("shop", "c") });
+    world.expect("Synced", "True");
+}
+
+#[test]
+fn an_invalid_edit_stalls_and_closes_the_gate() {
+    let mut world = World::new(json!({"mode": "DryRun"}));
+    world.count("a", 1, allowed(5));
+    world.edit(json!({"mdoe": "DryRun"}));
+    let accepted = world.condition("Accepted");
+    assert!(accepted.starts_with("False Invalid: spec.mdoe"), "{accepted}");
+    assert!(accepted.ends_with("(generation 1 stays in force)"), "{accepted}");
+    world.expect("Stalled", "True Invalid");
+    world.expect("Programmed", "False NotAccepted");
+    world.expect("WouldLimit", "Unknown");
+}
+
+#[test]
+fn a_second_owner_of_an_egress_name_is_conflicted() {
+    let mut world = World::new(egress(Value::Null));
+    let mut cluster = egress(Value::Null);
+    cluster["namespaceSelector"] = json!({});
+    world.index.apply("", "all", cluster);
+    world.expect("Accepted", "False Conflicted: ClusterRateLimitPolicy all owns");
+    world.expect("Conflicted", "True");
+    assert_eq!(world.status().sidecars.unwrap(), "0/3");
+}
+
+#[test]
+fn would_limit_sums_the_pods_and_suggests_the_largest_need() {
+    let mut world = World::new(by_header("DryRun", 100));
+    let report = |allowed, would_refuse, needed_limit, keys: [(&str, u64); 2]| LimitReport {
+        allowed,
+        would_refuse,
+        needed_limit,
+        top_keys: keys.map(|(key, refused)| KeyCount { key: key.into(), refused }).into(),
+        ..LimitReport::default()
+    };
+    world.count("a", 1, report(618, 212, 180, [("aaaa0000", 112), ("1f3a9c0e", 100)]));
+    world.count("b", 2, report(500, 200, 150, [("bbbb0000", 110), ("1f3a9c0e", 90)]));
+    assert_eq!(
+        world.condition("WouldLimit"),
+        "True WouldRefuse: per-key would have refused 412 of 1530 requests (26.9%) since 2027-01-02T10:00Z, most from key 1f3a9c0e; limit 180 would have refused none"
+    );
+    world.edit(by_header("Enforce", 100));
+    assert_eq!(world.condition("WouldLimit"), "");
+}
+
+#[test]
+fn the_gate_opens_only_on_traffic_since_the_last_change() {
+    let limits = |second: u32| {
+        json!({"mode": "DryRun", "limits": [
+            {"name": "first", "limit": 5, "per": "1s"},
+            {"name": "second", "limit": second, "per": "1s"},
+        ]})
+    };
+    let mut world = World::new(limits(5));
+    world.count("a", 1, allowed(0));
+    world.expect("WouldLimit", "Unknown NoTraffic");
+    world.count("a", 1, allowed(3));
+    world.expect("WouldLimit", "False");
+    assert!(world.condition("WouldLimit").ends_with("no request has matched second"));
+    world.edit(limits(1));
+    world.count("a", 1, allowed(3));
+    world.expect("WouldLimit", "Unknown NoTraffic");
+    assert_eq!(world.status().limits[0].allowed, 3);
+}
+
+#[test]
+fn counts_hold_through_repeats_restarts_and_a_new_operator() {
+    let mut world = World::new(json!({}));
+    world.count("a", 1, allowed(10));
+    world.count("a", 1, allowed(10));
+    world.count("b", 2, allowed(20));
+    world.count("c", 3, allowed(40));
+    world.count("a", 4, allowed(100));
+    world.ledger.retire(|pod| pod == "b");
+    assert_eq!(world.status().limits[0].allowed, 170);
+
+    world.ledger = serde_json::from_str(&world.ledger.encode(usize::MAX)).unwrap();
+    world.count("a", 4, allowed(101));
+    world.ledger.retire(|pod| pod == "c");
+    assert_eq!(world.status().limits[0].allowed, 171);
+
+    world.ledger = serde_json::from_str(&world.ledger.encode(0)).unwrap();
+    world.count("a", 4, allowed(101));
+    assert_eq!(world.status().limits[0].allowed, 171);
+}
+
+#[test]
+fn an_edit_of_a_limit_starts_its_counts_afresh_and_late_reports_are_dropped() {
+    let mut world = World::new(by_header("Enforce", 100));
+    world.count("a", 1, allowed(10));
+    let old = world.index.policy("p").unwrap().last_good.clone().unwrap();
+    world.edit(by_header("Enforce", 50));
+    let revision = old.spec.revision(&old.spec.limits[0]);
+    world.ledger.record("a", 1, &LimitReport { name: "per-key".into(), revision, ..allowed(11) });
+    assert_eq!(world.status().limits[0].allowed, 0);
+}
+
+#[test]
+fn a_sidecar_cannot_overflow_the_counts_or_put_control_codes_in_status() {
+    let mut world = World::new(by_header("Enforce", 100));
+    let key = |n| KeyCount { key: format!("\x1b[2J{n}{}", "k".repeat(999)), refused: u64::MAX };
+    for pod in ["a", "b"] {
+        let top_keys = (0..1000).map(key).collect();
+        world.count(pod, 1, LimitReport { top_keys, refused: u64::MAX, ..allowed(u64::MAX) });
+    }
+    let status = serde_json::to_string(&world.status()).unwrap();
+    assert!(status.len() < 2000 && !status.contains("\\u001b"), "{status}");
+    assert_eq!(world.status().refused, Some(i64::MAX));
+}
+
+#[test]
+fn a_budget_shows_what_is_used_until_its_window_ends() {
+    let mut world = World::new(json!({
+        "llm": {"prices": [{"model": "*", "input": 1, "output": 1}]},
+        "limits": [{"name": "spend", "unit": "Cost", "limit": 900, "per": "1mo"}],
+    }));
+    let end: Timestamp = "2027-02-01T00:00:00Z".parse().unwrap();
+    let spent = |used, resets_at| LimitReport { used, resets_at, ..allowed(1) };
+    world.count("a", 1, spent(12_500_000_000, end.as_second()));
+    world.count("b", 2, spent(800_000_000_000, end.as_second() - 31 * 86_400));
+    world.ledger.retire(|_| true);
+    let budget = world.status().limits.remove(0);
+    assert_eq!((budget.used, budget.resets_at), ("12.50".parse().ok(), Some(Time(end))));
+    world.now = end;
+    assert_eq!(world.status().limits[0].used, Some(Quantity::default()));
+}
+
+#[test]
+fn warnings_need_most_of_a_fair_sample() {
+    let mut world = World::new(by_header("Enforce", 100));
+    for (keyless, all, warns) in [(5, 5, false), (60, 100, true), (60, 200, false)] {
+        world.count("a", 1, LimitReport { keyless, ..allowed(all) });
+        assert_eq!(world.condition("Warning").starts_with("True MissingKey"), warns);
+    }
+    world.edit(per_key("Enforce", 100, json!({"from": "ClientIP"})));
+    world.count("a", 1, allowed(100));
+    world.ack("a").untrusted_forwards = 20;
+    assert_eq!(world.condition("Warning"), "");
+    world.ack("b").untrusted_forwards = 70;
+    world.expect("Warning", "True SharedClientAddress");
+    world.ack("a").tls_ports = vec![8443];
+    world.expect("Warning", "True TLSPort: port 8443");
+    world.edit(json!({"ports": ["htpp"]}));
+    world.expect("Warning", "True UnknownPort: no selected pod has a port named htpp");
+}

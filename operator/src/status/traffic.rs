@@ -1,0 +1,164 @@
+//! `WouldLimit`, `Warning` and the counts: what the traffic says.
+
+use std::collections::BTreeSet;
+
+use headgate_crds::{
+    Algorithm, KeySource, KeyStatus, Limit, LimitStatus, PolicySpec, Port, Property,
+};
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+use super::{Facts, Verdict};
+use crate::index::Accepted;
+use crate::text::some_of;
+
+const TOP_KEYS: usize = 5;
+/// Fewer requests than this say nothing of how a policy is set up.
+const MIN_SAMPLE: u64 = 10;
+
+pub fn limits(facts: &Facts, spec: &PolicySpec) -> Vec<LimitStatus> {
+    let count = |count: u64| i64::try_from(count).unwrap_or(i64::MAX);
+    let describe = |limit: &Limit| {
+        let account = facts.ledger.account(&limit.name)?;
+        let total = account.total();
+        let (end, used) = total.window;
+        let is_open = facts.now.as_second() < end;
+        // Without a key there is one bucket, and nobody to single out.
+        let top_keys = total.top_keys.into_iter().filter(|_| !limit.key.is_empty()).take(TOP_KEYS);
+        Some(LimitStatus {
+            name: limit.name.clone(),
+            since: Time(account.since),
+            allowed: count(total.allowed),
+            refused: count(total.refused),
+            would_refuse: count(total.would_refuse),
+            top_keys: top_keys.map(|(key, n)| KeyStatus { key, refused: count(n) }).collect(),
+            suggested_limit: (total.needed_limit > 0)
+                .then(|| limit.unit.to_quantity(total.needed_limit)),
+            used: is_quota(limit).then(|| limit.unit.to_quantity(if is_open { used } else { 0 })),
+            resets_at: Timestamp::from_second(end)
+                .ok()
+                .filter(|_| is_quota(limit) && is_open)
+                .map(Time),
+        })
+    };
+    spec.limits.iter().filter_map(describe).collect()
+}
+
+/// Whether a limit's window is worth showing. A short one would rewrite status all the time.
+fn is_quota(limit: &Limit) -> bool {
+    let is_long = limit.per.is_some_and(|per| per.nominal().as_secs() >= 3600);
+    limit.is_budget() || (is_long && limit.effective_algorithm() == Algorithm::FixedWindow)
+}
+
+pub fn would_limit(facts: &Facts, good: &Accepted, limits: &[LimitStatus]) -> Option<Verdict> {
+    let pairs = good.spec.limits.iter().zip(limits);
+    let dry = pairs.filter(|(limit, _)| good.spec.is_dry_run(limit)).map(|(_, status)| status);
+    let mut dry: Vec<_> = dry.collect();
+    dry.sort_by_key(|limit| std::cmp::Reverse(limit.would_refuse));
+    let (seen, unseen): (Vec<&LimitStatus>, Vec<_>) = dry.iter().partition(|l| requests(l) > 0);
+    let idle =
+        || format!("no request has matched {}", some_of(unseen.iter().map(|l| &l.name), ", "));
+    Some(if dry.first()?.would_refuse > 0 {
+        let hit = dry.iter().filter(|limit| limit.would_refuse > 0);
+        Verdict(Some(true), "WouldRefuse", some_of(hit.map(|limit| refusals(limit)), ". "))
+    } else if good.generation != facts.entry.policy.generation {
+        Verdict(None, "NotAccepted", "this generation has not been tried; see Accepted".into())
+    } else if facts.ledger.is_tried && !seen.is_empty() {
+        let passed = some_of(seen.iter().map(|limit| passes(limit)), ". ");
+        let message = if unseen.is_empty() { passed } else { format!("{passed}; {}", idle()) };
+        Verdict(Some(false), "WithinLimits", message)
+    } else {
+        let message = "no traffic since the dry-run limits last changed".into();
+        Verdict(None, "NoTraffic", message)
+    })
+}
+
+fn requests(limit: &LimitStatus) -> i64 {
+    limit.allowed.saturating_add(limit.would_refuse)
+}
+
+fn since(limit: &LimitStatus) -> impl std::fmt::Display {
+    limit.since.0.strftime("since %Y-%m-%dT%H:%MZ")
+}
+
+fn refusals(limit: &LimitStatus) -> String {
+    let (name, refused, all) = (&limit.name, limit.would_refuse, requests(limit));
+    let percent = 100.0 * refused as f64 / all as f64;
+    let key = limit.top_keys.first().map(|top| format!(", most from key {}", top.key));
+    let enough = limit.suggested_limit.map(|n| format!("; limit {n} would have refused none"));
+    format!(
+        "{name} would have refused {refused} of {all} requests ({percent:.1}%) {}{}{}",
+        since(limit),
+        key.unwrap_or_default(),
+        enough.unwrap_or_default()
+    )
+}
+
+fn passes(limit: &LimitStatus) -> String {
+    let (name, all) = (&limit.name, requests(limit));
+    format!("{name} would have refused none of {all} requests {}", since(limit))
+}
+
+pub fn warning(facts: &Facts, good: &Accepted) -> Option<Verdict> {
+    let spec = &good.spec;
+    let selected = &facts.entry.selected;
+    let acks = || {
+        let acks = selected.keys().filter_map(|pod| facts.acks.get(pod));
+        acks.filter(|ack| ack.generation == good.generation)
+    };
+    let totals: Vec<_> = (spec.limits.iter())
+        .filter_map(|limit| Some((limit, facts.ledger.account(&limit.name)?.total())))
+        .collect();
+    let is_most = |some: u64, all: u64| some >= MIN_SAMPLE && some > all / 2;
+    let mut warnings = Vec::new();
+
+    let tls_ports: BTreeSet<_> = acks().flat_map(|ack| &ack.tls_ports).collect();
+    if !tls_ports.is_empty() {
+        let ports = some_of(tls_ports, ", ");
+        let fix = "end TLS before the pod, or leave the port out of `ports`";
+        warnings
+            .push(("TLSPort", format!("port {ports} carries TLS, which is not limited: {fix}")));
+    }
+
+    let forwarded = acks().map(|ack| ack.untrusted_forwards).fold(0, u64::saturating_add);
+    let by_address = totals.iter().filter(|(limit, _)| is_keyed_by_address(limit));
+    if by_address.map(|(_, total)| total.requests()).max().is_some_and(|n| is_most(forwarded, n)) {
+        let message = "most requests come through a proxy that is not trusted, so their clients share its address: set `trustedProxies` or `trustedHops`";
+        warnings.push(("SharedClientAddress", message.into()));
+    }
+
+    let keyless = totals.iter().filter(|(_, total)| is_most(total.keyless, total.requests()));
+    let keyless = some_of(keyless.map(|(limit, _)| &limit.name), ", ");
+    if !keyless.is_empty() {
+        let fix = "check `key`, or add `orElse`";
+        let message =
+            format!("most requests lack the key of {keyless} and share one bucket: {fix}");
+        warnings.push(("MissingKey", message));
+    }
+
+    let is_unknown = |port: &&Port| match port {
+        Port::Name(name) => !selected.values().any(|pod| pod.port_names.contains(name)),
+        Port::Number(_) => false,
+    };
+    let unknown = some_of(spec.ports.iter().filter(is_unknown), ", ");
+    if !unknown.is_empty() && !selected.is_empty() {
+        let message = format!("no selected pod has a port named {unknown}: check `ports`");
+        warnings.push(("UnknownPort", message));
+    }
+
+    if facts.omitted_keys > 0 {
+        let message = format!(
+            "the usage of the {} least used keys is not checkpointed, and is lost if every pod stops: use fewer keys, or several policies",
+            facts.omitted_keys
+        );
+        warnings.push(("CheckpointFull", message));
+    }
+
+    let (reasons, messages): (Vec<_>, Vec<_>) = warnings.into_iter().unzip();
+    Some(Verdict(Some(true), reasons.first()?, messages.join("; ")))
+}
+
+fn is_keyed_by_address(limit: &Limit) -> bool {
+    let mut sources = limit.key.iter().flat_map(KeySource::chain);
+    sources.any(|source| source.from == Some(Property::ClientIp))
+}

@@ -1,0 +1,25 @@
+//! Bounded text for status messages.
+
+use std::fmt::Display;
+
+const MAX_QUOTED_CHARS: usize = 300;
+const MAX_NAMED: usize = 3;
+
+/// Text from a pod, made one printable line of at most `max_chars`.
+pub fn printable(text: &str, max_chars: usize) -> String {
+    text.chars().take(max_chars).map(|c| if c.is_control() { '\u{fffd}' } else { c }).collect()
+}
+
+pub fn short(text: &str) -> String {
+    printable(text, MAX_QUOTED_CHARS)
+}
+
+/// Names the first few items, and counts the rest.
+pub fn some_of(items: impl IntoIterator<Item: Display>, separator: &str) -> String {
+    let mut items = items.into_iter();
+    let named: Vec<_> = items.by_ref().take(MAX_NAMED).map(|item| item.to_string()).collect();
+    match items.count() {
+        0 => named.join(separator),
+        more => format!("{}{separator}and {more} more", named.join(separator)),
+    }
+}
