@@ -1,0 +1,174 @@
+"""The app, and the other proxies with their limiters on. Each runs as one process on one core."""
+
+import json
+import os
+from typing import Any
+
+from lab import LOAD_CORE, PROXY_CORE, Lab, Server, free_port
+
+# High enough that no benchmark key reaches it.
+RATE = 100_000
+
+CHAT_REPLY = json.dumps(
+    {
+        "choices": [{"index": 0, "message": {"role": "assistant", "content": "word " * 40}}],
+        "usage": {"prompt_tokens": 230, "completion_tokens": 40, "total_tokens": 270},
+    }
+)
+
+# A fixed window in one round trip: the cheapest atomic limit that Redis offers.
+REDIS_SCRIPT = (
+    "local n = redis.call('incr', KEYS[1]) "
+    "if n == 1 then redis.call('expire', KEYS[1], 1) end return n"
+)
+
+
+def _nginx(lab: Lab, core: str, port: int, body: str, modules: tuple[str, ...] = ()) -> Server:
+    loads = "".join(f"load_module /usr/lib/nginx/modules/{name}_module.so;" for name in modules)
+    config = f"""{loads} daemon off; master_process off; pid {lab.file("")};
+        worker_rlimit_nofile 20000; events {{ worker_connections 4096; }} {body}"""
+    command = ["nginx", "-p", str(lab.folder), "-e", "stderr", "-c", lab.file(config)]
+    return lab.start(core, port, *command)
+
+
+def _http(body: str) -> str:
+    paths = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    return f"""http {{ {"".join(f"{name}_temp_path {name};" for name in paths)}
+        access_log off; error_log stderr crit; keepalive_requests 1000000000;
+        client_max_body_size 0; {body} }}"""
+
+
+def app(lab: Lab, http2: bool = False) -> Server:
+    port = free_port()
+    server = f"""server {{ listen 127.0.0.1:{port} backlog=4096 {"http2" if http2 else ""};
+        sendfile on;
+        location / {{ return 200 "hello world\\n"; }}
+        location = /large {{ alias {lab.file(os.urandom(1 << 20))}; }}
+        location /v1/ {{ default_type application/json; return 200 '{CHAT_REPLY}'; }} }}"""
+    return _nginx(lab, LOAD_CORE, port, _http(server))
+
+
+def redis(lab: Lab, core: str) -> Server:
+    port = free_port()
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    return lab.start(core, port, *command)
+
+
+def _nginx_proxy(
+    lab: Lab, upstream: Server, setup: str, limit: str, modules: tuple[str, ...] = ()
+) -> Server:
+    port = free_port()
+    server = f"""{setup}
+        upstream app {{ server 127.0.0.1:{upstream.port};
+            keepalive 1024; keepalive_requests 1000000000; }}
+        server {{ listen 127.0.0.1:{port} backlog=4096;
+            location / {{ {limit}
+                proxy_pass http://app; proxy_http_version 1.1; proxy_set_header Connection "";
+                proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
+                proxy_buffers 8 64k; proxy_max_temp_file_size 0; }} }}"""
+    return _nginx(lab, PROXY_CORE, port, _http(server), modules)
+
+
+def nginx(lab: Lab, upstream: Server, rate: int = RATE) -> Server:
+    zone = f"limit_req_zone $http_x_api_key zone=keys:128m rate={rate}r/s; limit_req_status 429;"
+    return _nginx_proxy(lab, upstream, zone, f"limit_req zone=keys burst={rate} nodelay;")
+
+
+def nginx_with_redis(lab: Lab, upstream: Server) -> Server:
+    store = redis(lab, PROXY_CORE)
+    limit = f"""access_by_lua_block {{
+        local redis = require("nginx.redis"):new()
+        assert(redis:connect("127.0.0.1", {store.port}, {{pool_size = 1024}}))
+        package.loaded.sha = package.loaded.sha or assert(redis:script("load", "{REDIS_SCRIPT}"))
+        local count = assert(redis:evalsha(package.loaded.sha, 1, ngx.var.http_x_api_key))
+        redis:set_keepalive()
+        if count > {RATE} then ngx.exit(429) end }}"""
+    proxy = _nginx_proxy(lab, upstream, "", limit, ("ndk_http", "ngx_http_lua"))
+    return Server(proxy.port, proxy.pids + store.pids)
+
+
+def nginx_stream(lab: Lab, upstream: Server) -> Server:
+    port = free_port()
+    server = f"server {{ listen 127.0.0.1:{port}; proxy_pass 127.0.0.1:{upstream.port}; }}"
+    return _nginx(lab, PROXY_CORE, port, f"stream {{ {server} }}", ("ngx_stream",))
+
+
+def haproxy(lab: Lab, upstream: Server) -> Server:
+    port = free_port()
+    config = f"""global
+        nbthread 1
+        maxconn 2048
+    listen keys
+        mode http
+        timeout client 60s
+        timeout server 60s
+        timeout connect 5s
+        bind 127.0.0.1:{port}
+        option forwardfor
+        stick-table type string len 48 size 1m expire 10s store http_req_rate(1s)
+        http-request track-sc0 req.hdr(x-api-key)
+        http-request deny deny_status 429 if {{ sc_http_req_rate(0) gt {RATE} }}
+        server app 127.0.0.1:{upstream.port}\n"""
+    return lab.start(PROXY_CORE, port, "haproxy", "-db", "-f", lab.file(config))
+
+
+def _typed(name: str, **fields: object) -> dict[str, object]:
+    return {"@type": f"type.googleapis.com/envoy.extensions.{name}", **fields}
+
+
+def _address(port: int) -> dict[str, object]:
+    return {"socket_address": {"address": "127.0.0.1", "port_value": port}}
+
+
+def envoy(lab: Lab, upstream: Server, http2: bool = False) -> Server:
+    """Keyed by a header, or under HTTP/2 by a query parameter, which h2load can vary."""
+    port = free_port()
+    bucket = {"max_tokens": RATE, "tokens_per_fill": RATE, "fill_interval": "1s"}
+    always = {"runtime_key": "always", "default_value": {"numerator": 100}}
+    action = (
+        {"query_parameters": {"query_parameter_name": "key", "descriptor_key": "key"}}
+        if http2
+        else {"request_headers": {"header_name": "x-api-key", "descriptor_key": "key"}}
+    )
+    limit = _typed(
+        "filters.http.local_ratelimit.v3.LocalRateLimit",
+        stat_prefix="keys",
+        filter_enabled=always,
+        filter_enforced=always,
+        token_bucket=bucket,
+        always_consume_default_token_bucket=False,
+        max_dynamic_descriptors=20_000,
+        rate_limits=[{"actions": [action]}],
+        descriptors=[{"entries": [{"key": "key"}], "token_bucket": bucket}],
+    )
+    route = {"match": {"prefix": "/"}, "route": {"cluster": "app"}}
+    router = _typed("filters.http.router.v3.Router", dynamic_stats=False)
+    manager = _typed(
+        "filters.network.http_connection_manager.v3.HttpConnectionManager",
+        stat_prefix="app",
+        generate_request_id=False,
+        use_remote_address=True,
+        route_config={"virtual_hosts": [{"name": "app", "domains": ["*"], "routes": [route]}]},
+        http_filters=[
+            {"name": "limit", "typed_config": limit},
+            {"name": "router", "typed_config": router},
+        ],
+    )
+    protocol = _typed(
+        "upstreams.http.v3.HttpProtocolOptions",
+        explicit_http_config={"http2_protocol_options" if http2 else "http_protocol_options": {}},
+    )
+    endpoint = {"lb_endpoints": [{"endpoint": {"address": _address(upstream.port)}}]}
+    cluster = {
+        "name": "app",
+        "load_assignment": {"cluster_name": "app", "endpoints": [endpoint]},
+        "typed_extension_protocol_options": {
+            "envoy.extensions.upstreams.http.v3.HttpProtocolOptions": protocol
+        },
+    }
+    chain = {"filters": [{"name": "http", "typed_config": manager}]}
+    listener = {"address": _address(port), "filter_chains": [chain]}
+    config: dict[str, Any] = {"static_resources": {"listeners": [listener], "clusters": [cluster]}}
+    flags = ["--concurrency", "1", "--disable-hot-restart", "--log-level", "error"]
+    path = lab.file(json.dumps(config), ".json")
+    return lab.start(PROXY_CORE, port, os.environ["ENVOY"], "--config-path", path, *flags)

@@ -1,0 +1,185 @@
+"""What is compared with what."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import loads
+import peers
+from lab import LOAD_CORE, Lab, Server
+from loads import Load
+from sidecars import headgate, keyed, many_regexes, signed_tokens
+
+
+@dataclass
+class Entrant:
+    name: str
+    server: Server
+    load: Load
+    cpu_us: list[float] = field(default_factory=list)
+    p99_us: list[float] = field(default_factory=list)
+
+
+Scenario = Callable[[Lab], list[Entrant]]
+SCENARIOS: dict[str, tuple[str, Scenario]] = {}
+
+
+def scenario(title: str) -> Callable[[Scenario], Scenario]:
+    """Ratios are of each Headgate entrant to the entrant listed first."""
+
+    def register(build: Scenario) -> Scenario:
+        SCENARIOS[build.__name__] = (title, build)
+        return build
+
+    return register
+
+
+def _beside_nginx(lab: Lab, load: Load, rate: int = peers.RATE) -> list[Entrant]:
+    app = peers.app(lab)
+    return [
+        Entrant("nginx", peers.nginx(lab, app, rate), load),
+        Entrant("Headgate", headgate(lab, app, keyed(limit=rate)), load),
+    ]
+
+
+@scenario("HTTP/1.1, 10,000 keys")
+def http1(lab: Lab) -> list[Entrant]:
+    app, load = peers.app(lab), loads.http1(lab)
+    return [
+        Entrant("nginx", peers.nginx(lab, app), load),
+        Entrant("HAProxy", peers.haproxy(lab, app), load),
+        Entrant("Envoy", peers.envoy(lab, app), load),
+        Entrant("nginx with Redis", peers.nginx_with_redis(lab, app), load),
+        Entrant("Headgate", headgate(lab, app, keyed()), load),
+        Entrant("Headgate, 3 pods", headgate(lab, app, keyed(), pods=3), load),
+    ]
+
+
+def _beside_envoy(lab: Lab, app: Server, load: Load) -> list[Entrant]:
+    return [
+        Entrant("Envoy", peers.envoy(lab, app, http2=True), load),
+        Entrant("Headgate", headgate(lab, app, keyed({"query": "key"})), load),
+    ]
+
+
+@scenario("HTTP/2")
+def http2(lab: Lab) -> list[Entrant]:
+    return _beside_envoy(lab, peers.app(lab, http2=True), loads.http2(lab))
+
+
+RLS_PATH = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit"
+# domain: "edge", descriptors: [{entries: [{key: "user", value: "ann"}]}]
+RLS_CALL = b"\x0a\x04edge\x12\x0d\x0a\x0b\x0a\x04user\x12\x03ann"
+RLS_SPEC = {
+    "envoy": {"domain": "edge"},
+    "limits": [{"name": "users", "descriptor": [{"key": "user"}], "limit": "10M", "per": "1s"}],
+}
+
+
+@scenario("Unary gRPC")
+def grpc(lab: Lab) -> list[Entrant]:
+    app = headgate(lab, None, RLS_SPEC, core=LOAD_CORE)
+    return _beside_envoy(lab, app, loads.http2(lab, RLS_PATH, RLS_CALL))
+
+
+@scenario("A flood being refused; p99 of other keys")
+def flood(lab: Lab) -> list[Entrant]:
+    return _beside_nginx(lab, loads.with_bystander(loads.http1(lab, keys=1, is_refused=True)), 100)
+
+
+@scenario("10,000 requests a second, open loop")
+def latency(lab: Lab) -> list[Entrant]:
+    load = loads.paced(10_000)
+    return [*_beside_nginx(lab, load), Entrant("no proxy", peers.app(lab), load)]
+
+
+@scenario("A limit too small to share out, 5,000 requests a second")
+def asks(lab: Lab) -> list[Entrant]:
+    app, load = peers.app(lab), loads.paced(5_000)
+    return [
+        Entrant("nginx with Redis", peers.nginx_with_redis(lab, app), load),
+        Entrant("Headgate, 3 pods", headgate(lab, app, keyed(limit=2), pods=3), load),
+    ]
+
+
+@scenario("A new connection for each request")
+def connect(lab: Lab) -> list[Entrant]:
+    return _beside_nginx(lab, loads.http1(lab, headers={"Connection": "close"}))
+
+
+@scenario("1 MB replies")
+def large(lab: Lab) -> list[Entrant]:
+    return _beside_nginx(lab, loads.http1(lab, path="/large", connections=16))
+
+
+@scenario("Opaque TCP")
+def opaque(lab: Lab) -> list[Entrant]:
+    app = peers.redis(lab, LOAD_CORE)
+    return [
+        Entrant("nginx", peers.nginx_stream(lab, app), loads.redis_pings),
+        Entrant("Headgate", headgate(lab, app, keyed()), loads.redis_pings),
+    ]
+
+
+@scenario("Richer policies")
+def policies(lab: Lab) -> list[Entrant]:
+    app, load = peers.app(lab), loads.http1(lab, path="/v2/route199/abc123")
+    jwt, tokens = signed_tokens(lab, 200)
+    return [
+        Entrant("Headgate, one limit", headgate(lab, app, keyed()), load),
+        Entrant("Headgate, 200 regex limits", headgate(lab, app, many_regexes(200)), load),
+        Entrant("Headgate, cached JWT", headgate(lab, app, jwt), loads.http1(lab, tokens=tokens)),
+    ]
+
+
+@scenario("30 more headers, 3 KB")
+def headers(lab: Lab) -> list[Entrant]:
+    more = {f"X-Extra-Header-{number}": "v" * 80 for number in range(30)}
+    return _beside_nginx(lab, loads.http1(lab, headers=more))
+
+
+@scenario("A million keys")
+def keys(lab: Lab) -> list[Entrant]:
+    return _beside_nginx(lab, loads.http1(lab, keys=1_000_000))
+
+
+@scenario("1,000 connections")
+def connections(lab: Lab) -> list[Entrant]:
+    return _beside_nginx(lab, loads.http1(lab, connections=1000))
+
+
+@scenario("Envoy's rate limit service")
+def rls(lab: Lab) -> list[Entrant]:
+    load = loads.http2(lab, RLS_PATH, RLS_CALL, connections=4, streams=8)
+    return [
+        Entrant("Headgate", headgate(lab, None, RLS_SPEC), load),
+        Entrant("Headgate, 3 pods", headgate(lab, None, RLS_SPEC, pods=3), load),
+    ]
+
+
+def _chat(lab: Lab, prompt_bytes: int, connections: int) -> list[Entrant]:
+    """The prompt is the project's own manual, as a sample of technical English."""
+    pages = sorted(Path(__file__).parents[2].glob("docs/*.md"))
+    text = " ".join(page.read_text() for page in pages).encode("ascii", "ignore").decode()
+    prompt = (text * (prompt_bytes // len(text) + 1))[:prompt_bytes]
+    call = {"model": "gpt-4o", "max_tokens": 64, "messages": [{"role": "user", "content": prompt}]}
+    body = json.dumps(call)
+    load = loads.http1(lab, path="/v1/chat/completions", body=body, connections=connections)
+    app, tokens = peers.app(lab), keyed(unit="Tokens", limit="1G")
+    fast = {**tokens, "llm": {"tokenizer": "Fast"}}
+    return [
+        Entrant("Headgate, requests only", headgate(lab, app, keyed()), load),
+        Entrant("Headgate, fast estimate", headgate(lab, app, fast), load),
+        Entrant("Headgate, exact tokenizer", headgate(lab, app, tokens), load),
+    ]
+
+
+@scenario("A 1 KB chat call")
+def chat(lab: Lab) -> list[Entrant]:
+    return _chat(lab, 900, 64)
+
+
+@scenario("A 400 KB chat call")
+def prompt(lab: Lab) -> list[Entrant]:
+    return _chat(lab, 400_000, 4)

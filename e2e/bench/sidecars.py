@@ -1,0 +1,93 @@
+"""Headgate, with its default settings, and the policies that it is measured under."""
+
+import base64
+import json
+import os
+import subprocess
+import time
+import urllib.request
+from typing import Any
+
+from lab import PROXY_CORE, Lab, Server, free_port
+from peers import RATE
+
+Spec = dict[str, Any]
+
+
+def keyed(source: Spec | None = None, **fields: object) -> Spec:
+    key = [source or {"header": "x-api-key"}]
+    return {"limits": [{"name": "keys", "key": key, "limit": RATE, "per": "1s", **fields}]}
+
+
+def manifest(spec: Spec) -> str:
+    head = {"apiVersion": "headgate.dev/v1alpha1", "kind": "RateLimitPolicy"}
+    return json.dumps({**head, "metadata": {"name": "bench"}, "spec": {"selector": {}, **spec}})
+
+
+def headgate(
+    lab: Lab, upstream: Server | None, spec: Spec | str, pods: int = 1, core: str = PROXY_CORE
+) -> Server:
+    """Load goes to the first pod, and all count. Without an upstream it answers for Envoy.
+
+    `spec` may be the path of a policy file.
+    """
+    policy = spec if isinstance(spec, str) else lab.file(manifest(spec))
+    gossip = [f"127.0.0.1:{free_port()}" for _ in range(pods)]
+    servers = []
+    for own in gossip:
+        port, admin = free_port(), free_port()
+        flags = ["--policy", policy, "--admin", f"127.0.0.1:{admin}"]
+        if upstream:
+            flags += ["--listen", f"127.0.0.1:{port}"]
+            flags += ["--upstream", f"http://127.0.0.1:{upstream.port}"]
+        else:
+            flags += ["--envoy", f"127.0.0.1:{port}"]
+        if pods > 1:
+            flags += ["--gossip", own, "--peer", ",".join(gossip)]
+        process = lab.start(core, admin, os.environ["HEADGATE_SIDECAR"], *flags)
+        servers.append(Server(port, process.pids, admin))
+    if pods > 1:
+        # The longest that a new pod waits for its peers' usage.
+        time.sleep(2)
+    return Server(servers[0].port, [server.pids[0] for server in servers], servers[0].admin_port)
+
+
+def metric(sidecar: Server, name: str) -> float:
+    with urllib.request.urlopen(f"http://127.0.0.1:{sidecar.admin_port}/metrics") as reply:
+        lines = reply.read().decode().splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
+
+
+def many_regexes(count: int) -> Spec:
+    """The load's path fits only the last."""
+    limits = [
+        keyed(name=f"route-{n}", match=[{"path": {"regex": f"^/v[0-9]+/route{n}/[a-z0-9]+$"}}])
+        for n in range(count)
+    ]
+    return {"limits": [spec["limits"][0] for spec in limits]}
+
+
+def signed_tokens(lab: Lab, count: int) -> tuple[Spec, list[str]]:
+    """A policy keyed by subject, and RS256 tokens that it accepts."""
+
+    def openssl(*args: str, text: str = "") -> bytes:
+        run = subprocess.run(["openssl", *args], input=text.encode(), capture_output=True)
+        run.check_returncode()
+        return run.stdout
+
+    def encode(data: bytes) -> str:
+        return base64.urlsafe_b64encode(data).decode().rstrip("=")
+
+    key = lab.file(openssl("genrsa", "2048"))
+    modulus = openssl("rsa", "-in", key, "-noout", "-modulus").decode().split("=")[1]
+    jwks = {"keys": [{"kty": "RSA", "e": "AQAB", "n": encode(bytes.fromhex(modulus))}]}
+    tokens = []
+    for number in range(count):
+        claims = {"iss": "bench", "aud": "app", "sub": f"user-{number}", "exp": 4_000_000_000}
+        signed = ".".join(encode(json.dumps(part).encode()) for part in ({"alg": "RS256"}, claims))
+        tokens.append(f"{signed}.{encode(openssl('dgst', '-sha256', '-sign', key, text=signed))}")
+    spec = keyed({"jwtClaim": "sub"})
+    # So that a token that fails to verify fails the run.
+    strangers = {"name": "strangers", "match": [{"authenticated": False}], "limit": 0, "per": "1s"}
+    jwt = {"issuer": "bench", "audiences": ["app"], "jwks": json.dumps(jwks)}
+    return {"jwt": jwt, "limits": [*spec["limits"], strangers]}, tokens
