@@ -44,7 +44,10 @@ impl Sidecar {
     pub async fn try_start(policies: &str, args: &[&str]) -> Result<Self, String> {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("policy.yaml"), policies).unwrap();
-        let mut child = Command::new(env!("CARGO_BIN_EXE_headgate-sidecar"))
+        // Measurements name a release build.
+        let program = std::env::var_os("HEADGATE_SIDECAR")
+            .unwrap_or(env!("CARGO_BIN_EXE_headgate-sidecar").into());
+        let mut child = Command::new(program)
             .current_dir(&folder)
             .args(["--policy", "policy.yaml", "--admin", "127.0.0.1:0"])
             .args(args)
