@@ -1,0 +1,48 @@
+//! Files that the user names. `-` is standard input.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
+
+use anyhow::Context;
+use headgate_crds::manifest::{self, Manifest};
+use headgate_rules::{Policy, Source};
+
+pub fn is_stdin(path: &Path) -> bool {
+    path == Path::new("-")
+}
+
+/// What messages call the file.
+pub fn name(path: &Path) -> String {
+    if is_stdin(path) { "<stdin>".into() } else { path.display().to_string() }
+}
+
+pub fn open(path: &Path) -> io::Result<Box<dyn Read + Send>> {
+    Ok(if is_stdin(path) { Box::new(io::stdin()) } else { Box::new(File::open(path)?) })
+}
+
+/// Stops one byte past the size at which the policy reader refuses a file.
+pub fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    open(path)
+        .and_then(|file| file.take(manifest::MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {}", name(path)))?;
+    Ok(bytes)
+}
+
+/// Fails unless the file holds a policy, and all that it holds are valid.
+pub fn policies(path: &Path) -> anyhow::Result<Vec<Manifest>> {
+    manifest::read(&read(path)?).into_policies(name(path)).map_err(anyhow::Error::msg)
+}
+
+/// Compiles a policy as a sidecar does, but without the secret that keys its fingerprints.
+pub fn compile(manifest: &Manifest) -> Result<Policy, headgate_rules::Error> {
+    Policy::new(Source {
+        uid: format!("{}/{:?}/{}", manifest.kind.name(), manifest.namespace, manifest.name),
+        name: manifest.name.clone(),
+        spec: manifest.spec.clone(),
+        ..Source::default()
+    })
+}

@@ -1,0 +1,102 @@
+//! The `headgate` command. It decides nothing itself: validation, matching and limiting are the
+//! code that the operator and the sidecar run.
+
+mod check;
+mod client;
+mod demo;
+mod input;
+mod output;
+mod plugin;
+
+use std::{io, process::ExitCode};
+
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Check, explain, replay and watch Headgate's rate limits.
+#[derive(Parser)]
+#[command(
+    name = "headgate",
+    version,
+    after_help = "Exit codes: 0 for success, 1 when the answer is no, 2 when the command could not run."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Watch three real sidecars share one limit, with no cluster
+    Demo(demo::Args),
+    /// Validate policies as the operator does, offline
+    Check(check::Args),
+    /// Print a completion script for a shell
+    Completion { shell: clap_complete::Shell },
+    /// Make `kubectl headgate` work, completion included
+    InstallPlugin(plugin::Args),
+    /// One of the demo's pods
+    #[command(hide = true)]
+    DemoSidecar(Box<headgate_sidecar::Args>),
+}
+
+/// The code of a command that ran, and whose answer is yes or no.
+fn answer(is_yes: bool) -> ExitCode {
+    ExitCode::from(u8::from(!is_yes))
+}
+
+fn main() -> ExitCode {
+    run().unwrap_or_else(|error| {
+        // The reader, such as `head`, has all it wants.
+        if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
+        }
+        output::complain("error", &format!("{error:#}"));
+        ExitCode::from(2)
+    })
+}
+
+fn run() -> anyhow::Result<ExitCode> {
+    let mut grammar = Cli::command();
+    match plugin::called_as().as_str() {
+        plugin::COMPLETER => return plugin::complete(grammar),
+        plugin::NAME => grammar = grammar.bin_name("kubectl headgate"),
+        _ => {}
+    }
+    match Cli::from_arg_matches(&grammar.get_matches())?.command {
+        Command::Demo(args) => until_interrupted(demo::run(args)),
+        Command::Check(args) => check::run(&args),
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "headgate", &mut script);
+            output::print(&[String::from_utf8(script)?])?;
+            Ok(ExitCode::SUCCESS)
+        }
+        Command::InstallPlugin(args) => plugin::install(&args),
+        Command::DemoSidecar(args) => Ok(demo::run_sidecar(*args)),
+    }
+}
+
+/// On a signal the work is dropped, which ends its child processes and removes its files.
+fn until_interrupted(
+    work: impl Future<Output = anyhow::Result<ExitCode>>,
+) -> anyhow::Result<ExitCode> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let stop = |kind: SignalKind| {
+        let mut listener = signal(kind)?;
+        io::Result::Ok(async move {
+            listener.recv().await;
+            Ok(ExitCode::from(128 + kind.as_raw_value() as u8))
+        })
+    };
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        tokio::select! {
+            code = stop(SignalKind::interrupt())? => code,
+            code = stop(SignalKind::terminate())? => code,
+            code = stop(SignalKind::hangup())? => code,
+            outcome = work => outcome,
+        }
+    })
+}
