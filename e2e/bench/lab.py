@@ -8,6 +8,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 # The proxy under test has one core to itself. The load and the app share another.
 PROXY_CORE, LOAD_CORE = (str(core) for core in sorted(os.sched_getaffinity(0))[:2])
@@ -52,7 +53,7 @@ class Lab:
         self._files = itertools.count()
         self.folder = Path(self._folder.name)
 
-    def __enter__(self) -> "Lab":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

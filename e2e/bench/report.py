@@ -49,11 +49,12 @@ def chart(results: list[list[Row]]) -> str:
     left, top, step = 490, 44, 22
     scale = 300 / max(ratio for _, ratio in [*bars, ("", 1.0)])
     height = top + step * len(bars) + 12
+    title = "Headgate's CPU per request, as a multiple of the peer's (shorter is better)"
+    style = 'font-family="sans-serif" font-size="12"'
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 850 {height}" width="850" '
-        'font-family="sans-serif" font-size="12"><rect width="100%" height="100%" fill="white"/>',
-        '<text x="12" y="22" font-size="14" font-weight="bold">'
-        "Headgate's CPU per request, as a multiple of the peer's (shorter is better)</text>",
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 850 {height}" width="850" {style}>',
+        '<rect width="100%" height="100%" fill="white"/>',
+        f'<text x="12" y="22" font-size="14" font-weight="bold">{title}</text>',
     ]
     for index, (label, ratio) in enumerate(bars):
         y, colour = top + step * index, "#2b7a4b" if ratio <= 1 else "#c0582b"

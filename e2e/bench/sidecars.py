@@ -71,9 +71,7 @@ def signed_tokens(lab: Lab, count: int) -> tuple[Spec, list[str]]:
     """A policy keyed by subject, and RS256 tokens that it accepts."""
 
     def openssl(*args: str, text: str = "") -> bytes:
-        run = subprocess.run(["openssl", *args], input=text.encode(), capture_output=True)
-        run.check_returncode()
-        return run.stdout
+        return subprocess.check_output(["openssl", *args], input=text.encode())
 
     def encode(data: bytes) -> str:
         return base64.urlsafe_b64encode(data).decode().rstrip("=")
