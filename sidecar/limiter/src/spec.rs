@@ -8,9 +8,9 @@ pub const DEFAULT_MAX_KEYS: usize = 280_000;
 /// The largest limit, burst or cost. Larger values count as this one.
 pub const MAX_AMOUNT: u64 = 4_000_000_000_000_000_000;
 
-/// A sliding log is exact up to this many entries per key. Past that, calls close together share
-/// an entry, which keeps them on the books at most 1/256 of the period too long.
-pub const MAX_LOG_ENTRIES: usize = 256;
+/// A sliding log is exact for limits up to this. Above it, calls close together share an entry,
+/// which keeps them on the books at most 1/256 of the period too long.
+pub const MAX_LOG_ENTRIES: u64 = 256;
 
 /// The two clocks, read by the caller.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

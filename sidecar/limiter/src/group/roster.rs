@@ -1,0 +1,234 @@
+//! The pods of a group, and when each was last heard of.
+//!
+//! Each pod sends what it knows to one neighbour at a time, at distances 1, 2, 4 and so on around
+//! the ring, so news reaches everyone in a logarithmic number of steps over as many links.
+
+use crate::hash::mix;
+use crate::time::{MS, SECOND};
+use crate::{Now, PodId, wire};
+
+const AGE_UNIT: u64 = 100 * MS;
+const OLDEST: u8 = 252;
+const LEFT: u8 = 253;
+const UNBORN: u8 = 254;
+const NO_NEWS: u8 = 255;
+
+/// Gossip about a pod that has left is old news, unless it is this much newer than the goodbye.
+const RETURN_MARGIN: i64 = 3 * SECOND as i64;
+
+/// Times are signed, since news may be older than this process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Presence {
+    /// It was listed before this pod started, so it may be running behind a partition.
+    NoNews,
+    /// It was listed later, and nobody has heard from it. It holds no share of the limits.
+    Unborn,
+    Heard(i64),
+    Left(i64),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Member {
+    pub pod: PodId,
+    pub presence: Presence,
+    /// No recent news.
+    pub silent: bool,
+    /// It has long failed to answer this pod, whatever others say of it.
+    pub unreachable: bool,
+}
+
+impl Member {
+    pub fn counts(&self) -> bool {
+        matches!(self.presence, Presence::NoNews | Presence::Heard(_))
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.counts() && !self.silent && !self.unreachable
+    }
+
+    pub fn has_left(&self) -> bool {
+        matches!(self.presence, Presence::Left(_))
+    }
+}
+
+pub(super) struct Roster {
+    me: PodId,
+    /// In order of id.
+    pub members: Vec<Member>,
+    hash: u64,
+    /// Until then, heartbeats spell the list out, as some peer has another.
+    disputed_until: u64,
+    /// Where silence is counted from, for pods with no news.
+    started: i64,
+    /// Set when a pod comes or goes, for the routes to be worked out again.
+    pub changed: bool,
+    steps: usize,
+}
+
+impl Roster {
+    pub fn new(me: PodId, peers: &[PodId], now: Now) -> Self {
+        let started = now.mono as i64;
+        let mut roster = Self {
+            me,
+            members: Vec::new(),
+            hash: 0,
+            disputed_until: 0,
+            started,
+            changed: true,
+            steps: 0,
+        };
+        roster.list(peers, Presence::NoNews);
+        roster
+    }
+
+    /// Takes a new list, and gives the pods that are no longer on it.
+    pub fn update(&mut self, peers: &[PodId]) -> Vec<PodId> {
+        let old = self.list(peers, Presence::Unborn);
+        old.iter().map(|member| member.pod).filter(|pod| self.get(*pod).is_none()).collect()
+    }
+
+    fn list(&mut self, peers: &[PodId], presence: Presence) -> Vec<Member> {
+        let mut pods = peers.to_vec();
+        pods.push(self.me);
+        pods.sort_unstable();
+        pods.dedup();
+        let hash = pods.iter().fold(0, |hash, pod| mix(hash, pod.0));
+        self.changed |= hash != self.hash;
+        self.hash = hash;
+        let new = |pod| Member { pod, presence, silent: false, unreachable: false };
+        let members =
+            pods.into_iter().map(|pod| self.get(pod).copied().unwrap_or(new(pod))).collect();
+        std::mem::replace(&mut self.members, members)
+    }
+
+    fn position(&self, pod: PodId) -> Option<usize> {
+        self.members.binary_search_by_key(&pod, |member| member.pod).ok()
+    }
+
+    pub fn get(&self, pod: PodId) -> Option<&Member> {
+        self.position(pod).map(|at| &self.members[at])
+    }
+
+    pub fn peers(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| member.pod != self.me)
+    }
+
+    pub fn is_up(&self, pod: PodId) -> bool {
+        self.get(pod).is_some_and(Member::is_up)
+    }
+
+    /// Longer in a larger group, where news takes more steps.
+    fn patience(&self) -> i64 {
+        (i64::from(self.members.len().ilog2()) + 3).min(10) * SECOND as i64
+    }
+
+    pub fn set(&mut self, pod: PodId, presence: Presence, now: Now) {
+        if let Some(at) = self.position(pod) {
+            self.set_at(at, presence, now);
+        }
+    }
+
+    /// True if the pod was not heard of for a while, or ever.
+    fn set_at(&mut self, at: usize, presence: Presence, now: Now) -> bool {
+        let cutoff = now.mono as i64 - self.patience();
+        let member = &mut self.members[at];
+        let before = (member.counts(), member.silent);
+        let first_news = member.presence == Presence::NoNews;
+        member.presence = presence;
+        if let Presence::Heard(at) = presence {
+            member.silent = at < cutoff;
+        }
+        let changed = before != (member.counts(), member.silent);
+        self.changed |= changed;
+        (changed || first_news) && member.counts() && !member.silent
+    }
+
+    pub fn set_unreachable(&mut self, pod: PodId, unreachable: bool) {
+        if let Some(at) = self.position(pod) {
+            self.changed |= self.members[at].unreachable != unreachable;
+            self.members[at].unreachable = unreachable;
+        }
+    }
+
+    pub fn notice_silence(&mut self, now: Now) {
+        let cutoff = now.mono as i64 - self.patience();
+        for member in self.members.iter_mut().filter(|member| member.pod != self.me) {
+            let last = match member.presence {
+                Presence::Heard(at) => at,
+                Presence::NoNews => self.started,
+                _ => continue,
+            };
+            self.changed |= last < cutoff && !member.silent;
+            member.silent |= last < cutoff;
+        }
+    }
+
+    pub fn heartbeat(&self, probe: bool, now: Now) -> wire::Heartbeat {
+        // Rounded up, so that news passed around in a circle grows older, never younger.
+        let age = |member: &Member| match member.presence {
+            _ if member.pod == self.me => 0,
+            Presence::Heard(at) => {
+                ((now.mono as i64 - at).max(0) as u64).div_ceil(AGE_UNIT).min(OLDEST.into()) as u8
+            }
+            Presence::Left(_) => LEFT,
+            Presence::Unborn => UNBORN,
+            Presence::NoNews => NO_NEWS,
+        };
+        let spelled = self.members.iter().filter(|_| now.mono < self.disputed_until);
+        wire::Heartbeat {
+            roster: self.hash,
+            ages: self.members.iter().map(age).collect(),
+            pods: spelled.map(|member| member.pod.0).collect(),
+            probe,
+        }
+    }
+
+    /// Takes a peer's news, and gives the pods that it brings back.
+    pub fn merge(&mut self, heartbeat: &wire::Heartbeat, now: Now) -> Vec<PodId> {
+        let same_list = heartbeat.roster == self.hash;
+        if !same_list {
+            self.disputed_until = now.mono + 5 * SECOND;
+        }
+        let mut revived = Vec::new();
+        for (theirs, &code) in heartbeat.ages.iter().enumerate() {
+            let at = match heartbeat.pods.get(theirs) {
+                _ if same_list => Some(theirs).filter(|at| *at < self.members.len()),
+                pod => pod.and_then(|pod| self.position(PodId(*pod))),
+            };
+            let Some(at) = at.filter(|at| self.members[*at].pod != self.me) else { continue };
+            let member = self.members[at];
+            let heard = now.mono as i64 - (u64::from(code) * AGE_UNIT) as i64;
+            let presence = match (code, member.presence) {
+                (UNBORN, Presence::NoNews) => Presence::Unborn,
+                (LEFT, Presence::NoNews) => Presence::Left(now.mono as i64),
+                (LEFT, Presence::Heard(last)) if member.silent => Presence::Left(last),
+                (LEFT | UNBORN | NO_NEWS, _) => continue,
+                (_, Presence::Heard(last)) if heard <= last => continue,
+                (_, Presence::Left(left)) if heard <= left + RETURN_MARGIN || code == OLDEST => {
+                    continue;
+                }
+                _ => Presence::Heard(heard),
+            };
+            if self.set_at(at, presence, now) {
+                revived.push(member.pod);
+            }
+        }
+        revived
+    }
+
+    /// The next neighbour to send a heartbeat to, and every other time, a missing pod to look for.
+    pub fn next_targets(&mut self) -> (Option<PodId>, Option<PodId>) {
+        self.steps += 1;
+        let after_me = self.position(self.me).unwrap_or(0) + 1;
+        let ring = || self.members[after_me..].iter().chain(&self.members[..after_me - 1]);
+        let up = ring().filter(|member| member.is_up()).count();
+        let distance = 1 << (self.steps % (up.max(1).ilog2() as usize + 1));
+        let neighbour = ring().filter(|member| member.is_up()).nth(distance - 1);
+        let missing = || ring().filter(|member| !member.is_up() && !member.has_left());
+        let sought = self
+            .steps
+            .is_multiple_of(2)
+            .then(|| missing().nth(self.steps / 2 % missing().count().max(1)));
+        (neighbour.map(|member| member.pod), sought.flatten().map(|member| member.pod))
+    }
+}
