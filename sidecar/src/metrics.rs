@@ -3,9 +3,9 @@
 //! The limiter counts decisions itself, so they are read from it at each scrape and cost a
 //! request nothing.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
-use headgate_limiter::{GroupHealth, LimitStats};
+use headgate_limiter::{GroupHealth, LimitSpec, LimitStats, Period};
 use parking_lot::Mutex;
 use prometheus_client::{
     collector::Collector,
@@ -19,9 +19,12 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::Sidecar;
+use crate::{Sidecar, config::Policy};
 
-type Labels = Vec<(&'static str, String)>;
+pub type Labels = Vec<(&'static str, String)>;
+
+/// A shorter window fills and empties between scrapes.
+const SHORTEST_BUDGET: Duration = Duration::from_hours(1);
 
 #[derive(Clone, Copy)]
 pub enum Fault {
@@ -40,6 +43,7 @@ pub struct Metrics {
     pub registry: Mutex<Registry>,
     pub gossip_bytes: Counter,
     pub gossip_links: Gauge,
+    pub gossip_link_failures: Counter,
     pub unknown_domains: Counter,
     faults: [Counter; FAULT_KINDS.len()],
     shed: Family<Labels, Counter>,
@@ -52,6 +56,7 @@ impl Default for Metrics {
             registry: Mutex::new(Registry::with_prefix("headgate")),
             gossip_bytes: Counter::default(),
             gossip_links: Gauge::default(),
+            gossip_link_failures: Counter::default(),
             unknown_domains: Counter::default(),
             faults: FAULT_KINDS.map(|kind| faults.get_or_create_owned(&[("kind", kind)])),
             shed: Family::default(),
@@ -65,6 +70,11 @@ impl Default for Metrics {
             metrics.gossip_bytes.clone(),
         );
         registry.register("gossip_links", "Open links to peers", metrics.gossip_links.clone());
+        registry.register(
+            "gossip_link_failures",
+            "Links to peers that could not be opened, or broke",
+            metrics.gossip_link_failures.clone(),
+        );
         registry.register(
             "envoy_unknown_domains",
             "Envoy calls allowed because no policy has their domain",
@@ -87,6 +97,13 @@ impl Metrics {
     pub fn shed(&self, tier: &str, is_dry_run: bool) {
         let outcome = if is_dry_run { "would_refuse" } else { "refused" };
         self.shed.get_or_create(&vec![("tier", tier.into()), ("outcome", outcome.into())]).inc();
+    }
+}
+
+impl Policy {
+    /// Prometheus gives `namespace` to the pod's, which a cluster policy spans.
+    pub fn metric_labels(&self) -> Labels {
+        vec![("policy_namespace", self.namespace.clone()), ("policy", self.name.clone())]
     }
 }
 
@@ -113,26 +130,19 @@ impl Snapshot {
     fn take(sidecar: &Sidecar) -> Self {
         use MetricType::{Counter, Gauge};
         let config = sidecar.config.load();
-        let (mut limits, mut groups) = (Vec::new(), Vec::new());
+        let (mut limits, mut groups, mut budgets) = (Vec::new(), Vec::new(), Vec::new());
         for policy in &config.policies {
-            // A cluster policy may share its name with a namespaced one.
-            let kind = (
-                "scope",
-                if policy.namespace.is_empty() { "cluster" } else { "namespace" }.to_owned(),
-            );
             let health =
                 sidecar.engine.read(|limiter, now| limiter.group_health(policy.group, now));
-            groups.push((
-                vec![("policy", policy.name.clone()), kind.clone()],
-                health.unwrap_or_default(),
-            ));
+            groups.push((policy.metric_labels(), health.unwrap_or_default()));
             for rule in policy.own_rules() {
-                let stats =
-                    sidecar.engine.read(|limiter, now| limiter.limit_stats(rule.spec.id, now));
-                limits.push((
-                    vec![("limit", rule.name.clone()), kind.clone()],
-                    stats.unwrap_or_default(),
-                ));
+                let stats = sidecar
+                    .engine
+                    .read(|limiter, now| limiter.limit_stats(rule.spec.id, now))
+                    .unwrap_or_default();
+                let labels = [policy.metric_labels(), vec![("limit", rule.name.clone())]].concat();
+                budgets.extend(budget_used(&rule.spec, &stats).map(|used| (labels.clone(), used)));
+                limits.push((labels, stats));
             }
         }
         let node = sidecar.engine.read(|limiter, _| limiter.node_stats());
@@ -160,6 +170,18 @@ impl Snapshot {
         ];
         let messages = messages.map(|(event, count)| (vec![("event", event.into())], count as f64));
         Self(vec![
+            (
+                "build_info",
+                "1, with the version.",
+                Gauge,
+                vec![(vec![("version", env!("CARGO_PKG_VERSION").into())], 1.0)],
+            ),
+            (
+                "budget_used_ratio",
+                "How much of a calendar window the most used key has spent.",
+                Gauge,
+                budgets,
+            ),
             ("decisions", "Requests by limit and outcome.", Counter, decisions.collect()),
             ("keys", "Keys held for a limit.", Gauge, by_limit(|stats| stats.keys as u64)),
             (
@@ -222,6 +244,14 @@ impl Snapshot {
             ),
         ])
     }
+}
+
+/// `None` with overrides, since the most used key may then have a limit of its own.
+fn budget_used(spec: &LimitSpec, stats: &LimitStats) -> Option<f64> {
+    let is_short = matches!(spec.per, Period::Every(period) if period < SHORTEST_BUDGET);
+    let budget =
+        stats.budget.filter(|_| !is_short && spec.overrides.is_empty() && spec.limit > 0)?;
+    Some(budget.used as f64 / spec.limit as f64)
 }
 
 impl Collector for Snapshot {

@@ -8,7 +8,7 @@ use std::{
 
 use headgate_limiter::{Charge, Decision, Limiter, Message, Now, PodId, Readings, Ticket, Verdict};
 use parking_lot::Mutex;
-use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::{counter::Counter, histogram::Histogram};
 use tokio::{
     sync::{Notify, oneshot},
     time::{sleep, timeout},
@@ -17,12 +17,17 @@ use tokio::{
 /// A native sidecar may be killed 2 s after it is told to stop.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+const PAUSE_AFTER_FAULT: Duration = Duration::from_millis(10);
+/// Seconds: an arbiter nearby, one far or slow, its backup, then queues under `maxDelay`.
+const WAIT_BUCKETS: [f64; 8] = [0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0];
 
 pub struct Engine {
     state: Mutex<State>,
     wake: Notify,
     started: Instant,
     faults: Counter,
+    /// Of the requests that were not decided at once.
+    pub(super) waits: Histogram,
 }
 
 struct State {
@@ -43,7 +48,13 @@ impl Engine {
             wall_offset: wall_clock(),
             mono: 0,
         };
-        Self { state: Mutex::new(state), wake: Notify::new(), started: Instant::now(), faults }
+        Self {
+            state: Mutex::new(state),
+            wake: Notify::new(),
+            started: Instant::now(),
+            faults,
+            waits: Histogram::new(WAIT_BUCKETS),
+        }
     }
 
     pub fn uptime(&self) -> Duration {
@@ -78,7 +89,9 @@ impl Engine {
             Some(Err(wait)) => wait,
             None => return (true, Readings::new()),
         };
+        let began = Instant::now();
         let verdict = (&mut wait.verdict).await;
+        self.waits.observe(began.elapsed().as_secs_f64());
         wait.ticket = None;
         verdict.map_or((true, Readings::new()), |verdict| (verdict.admitted, verdict.readings))
     }
@@ -97,14 +110,16 @@ impl Engine {
                 state.limiter.tick(now);
                 outbox.extend(std::iter::from_fn(|| state.limiter.poll_transmit()));
                 while let Some(verdict) = state.limiter.poll_verdict() {
-                    state.waiting.remove(&verdict.ticket).map(|waiter| waiter.send(verdict));
+                    state.deliver(verdict, now);
                 }
                 Duration::from_nanos(state.limiter.next_wake().saturating_sub(now.mono))
             });
             outbox.drain(..).for_each(|(peer, message)| send(peer, message));
-            match pause.unwrap_or(Duration::from_millis(10)) {
-                Duration::ZERO => tokio::task::yield_now().await,
-                pause => drop(timeout(pause.min(LONGEST_SLEEP), self.wake.notified()).await),
+            let pause = pause.unwrap_or(PAUSE_AFTER_FAULT).min(LONGEST_SLEEP);
+            if pause.is_zero() || timeout(pause, self.wake.notified()).await.is_err() {
+                // Answers that came while this process had no CPU are read before the limiter
+                // sees the time, or it would blame its peers for its own stall.
+                tokio::task::yield_now().await;
             }
         }
     }
@@ -142,6 +157,22 @@ impl Engine {
     }
 }
 
+impl State {
+    fn deliver(&mut self, verdict: Verdict, now: Now) {
+        match self.waiting.remove(&verdict.ticket) {
+            Some(waiter) => drop(waiter.send(verdict)),
+            // A fault let the request through without its receipts, so it cannot free its slots.
+            None => self.give_back(verdict, now),
+        }
+    }
+
+    fn give_back(&mut self, verdict: Verdict, now: Now) {
+        for mut reading in verdict.readings {
+            self.limiter.settle(&mut reading.receipt, 0, now);
+        }
+    }
+}
+
 /// Dropped before its verdict is read, it gives back whatever the request took.
 struct Wait<'a> {
     engine: &'a Engine,
@@ -154,12 +185,10 @@ impl Drop for Wait<'_> {
         let Some(ticket) = self.ticket else { return };
         self.engine.with_state(|state, now| {
             state.waiting.remove(&ticket);
-            if !state.limiter.cancel(ticket, now) {
-                for mut reading in
-                    self.verdict.try_recv().into_iter().flat_map(|verdict| verdict.readings)
-                {
-                    state.limiter.settle(&mut reading.receipt, 0, now);
-                }
+            if !state.limiter.cancel(ticket, now)
+                && let Ok(verdict) = self.verdict.try_recv()
+            {
+                state.give_back(verdict, now);
             }
         });
     }

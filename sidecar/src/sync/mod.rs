@@ -1,14 +1,14 @@
 //! The async shell around the limiter: its clock, its waiting requests and its links to peers.
 
+mod callers;
 mod engine;
 mod links;
 mod peers;
 mod server;
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, time::Duration};
 
 use anyhow::Context;
-
 use headgate_limiter::PodId;
 
 pub use self::{engine::Engine, peers::Peers};
@@ -21,6 +21,9 @@ mod proto {
 /// The metadata in which a peer says who it is. Under TLS, its certificate must agree.
 const PEER_HEADER: &str = "headgate-peer";
 
+/// From a new connection until each side knows who the other is.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+
 pub fn pod_id(name: &str) -> PodId {
     PodId(headgate_crds::stable_hash(&name))
 }
@@ -31,6 +34,11 @@ pub fn start(
     address: Option<SocketAddr>,
     needs_tls: bool,
 ) -> anyhow::Result<()> {
+    sidecar.metrics.registry.lock().register(
+        "wait_seconds",
+        "How long requests waited for an arbiter or their turn, if they did",
+        sidecar.engine.waits.clone(),
+    );
     let runtime = workers::start_thread("gossip")?;
     if let Some(address) = address {
         let _entered = runtime.enter();

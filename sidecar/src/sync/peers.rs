@@ -13,6 +13,7 @@ use rustls::{
     server::{NoServerSessionStorage, WebPkiClientVerifier},
     version::TLS13,
 };
+use tokio::sync::Notify;
 
 use super::pod_id;
 use crate::https;
@@ -20,6 +21,7 @@ use crate::https;
 #[derive(Default)]
 pub struct Peers {
     known: ArcSwap<HashMap<PodId, Peer>>,
+    changed: Notify,
     pub(super) tls: ArcSwapOption<Tls>,
 }
 
@@ -46,6 +48,7 @@ impl Peers {
             (pod_id(&peer.uid), Peer { name: peer.uid.clone(), address: peer.address.parse().ok() })
         };
         self.known.store(Arc::new(peers.map(entry).collect()));
+        self.changed.notify_waiters();
         if let Some(identity) = identity
             .filter(|identity| self.tls.load().as_ref().is_none_or(|tls| tls.source != *identity))
         {
@@ -56,6 +59,17 @@ impl Peers {
 
     pub fn name(&self, peer: PodId) -> Option<String> {
         self.get(peer).map(|peer| peer.name)
+    }
+
+    /// Returns once some policy of this pod selects `peer`.
+    pub(super) async fn listed(&self, peer: PodId) {
+        loop {
+            let changed = self.changed.notified();
+            if self.known.load().contains_key(&peer) {
+                return;
+            }
+            changed.await;
+        }
     }
 
     pub(super) fn get(&self, peer: PodId) -> Option<Peer> {

@@ -1,6 +1,6 @@
-//! Incoming gossip.
+//! Incoming gossip. Nothing is decoded until the caller has proved that it is a peer.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use anyhow::Context;
 use headgate_limiter::{Message, wire::Closed};
@@ -9,72 +9,85 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     service::TowerToHyperService,
 };
+use parking_lot::Mutex;
 use rustls::{pki_types::CertificateDer, server::ParsedCertificate};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
-    sync::Semaphore,
     time::timeout,
 };
 use tokio_rustls::TlsAcceptor;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
-    PEER_HEADER,
+    HANDSHAKE_TIMEOUT, PEER_HEADER,
+    callers::{CallerId, Callers},
     peers::certified_name,
     pod_id,
     proto::gossip_server::{Gossip, GossipServer},
 };
 use crate::{Sidecar, metrics::Fault, workers};
 
-const MAX_CONNECTIONS: usize = 8192;
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+/// What a caller may send before any of it is read.
+const WINDOW_BYTES: u32 = 64 * 1024;
 
 pub(super) async fn serve(sidecar: &'static Sidecar, listener: TcpListener, needs_tls: bool) {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let callers = Arc::new(Mutex::new(Callers::default()));
     loop {
         let (stream, address) = workers::accept(&listener).await;
-        let Ok(place) = places.clone().try_acquire_owned() else { continue };
+        let (caller, closed) = callers.lock().arrive();
+        let link = Link { sidecar, callers: callers.clone(), caller, certificate: None };
+        let callers = callers.clone();
         tokio::spawn(async move {
-            if !needs_tls {
-                Link { sidecar, certificate: None }.serve(stream).await;
-            } else if let Err(error) = serve_tls(sidecar, stream).await {
+            let mut serving = Box::pin(async {
+                tokio::select! {
+                    outcome = link.accept(stream, needs_tls) => outcome,
+                    _ = closed => Ok(()),
+                }
+            });
+            let early_end = timeout(HANDSHAKE_TIMEOUT, &mut serving).await;
+            if callers.lock().dismiss(caller) {
                 sidecar.metrics.fault(Fault::PeerRefused);
-                tracing::debug!(%address, error = format!("{error:#}"), "a gossip connection is refused");
+                let error = early_end.ok().and_then(Result::err).map(|error| format!("{error:#}"));
+                tracing::debug!(%address, error, "a gossip connection did not come from a peer");
+            } else if early_end.is_err() {
+                let _ = serving.await;
             }
-            drop(place);
         });
     }
 }
 
-async fn serve_tls(sidecar: &'static Sidecar, stream: TcpStream) -> anyhow::Result<()> {
-    let tls = sidecar.peers.tls.load_full().context("this pod has no certificate yet")?;
-    let stream =
-        timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(tls.server.clone()).accept(stream)).await??;
-    let certificate = stream
-        .get_ref()
-        .1
-        .peer_certificates()
-        .and_then(<[_]>::first)
-        .context("it has no certificate")?
-        .clone();
-    Link { sidecar, certificate: Some(certificate) }.serve(stream).await;
-    Ok(())
-}
-
 struct Link {
     sidecar: &'static Sidecar,
+    callers: Arc<Mutex<Callers>>,
+    caller: CallerId,
     /// `None` only on loopback.
     certificate: Option<CertificateDer<'static>>,
 }
 
 impl Link {
-    async fn serve(self, io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) {
+    async fn accept(mut self, stream: TcpStream, needs_tls: bool) -> anyhow::Result<()> {
+        if !needs_tls {
+            return self.serve(stream).await;
+        }
+        let tls = self.sidecar.peers.tls.load_full().context("this pod has no certificate yet")?;
+        let stream = TlsAcceptor::from(tls.server.clone()).accept(stream).await?;
+        let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+        self.certificate = Some(certificate.context("it has no certificate")?.clone());
+        self.serve(stream).await
+    }
+
+    async fn serve(
+        self,
+        io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    ) -> anyhow::Result<()> {
         let service = TowerToHyperService::new(GossipServer::new(self));
-        let _ = http2::Builder::new(TokioExecutor::new())
-            .max_concurrent_streams(2)
+        Ok(http2::Builder::new(TokioExecutor::new())
+            .max_concurrent_streams(1)
+            .initial_connection_window_size(WINDOW_BYTES)
+            .initial_stream_window_size(WINDOW_BYTES)
             .serve_connection(TokioIo::new(io), service)
-            .await;
+            .await?)
     }
 
     fn is_certified_as(&self, name: &str) -> bool {
@@ -90,16 +103,17 @@ impl Link {
 
 #[tonic::async_trait]
 impl Gossip for Link {
-    /// The limiter drops what comes from outside a policy's pods, message by message, since a
-    /// peer may call before this pod has heard of it.
+    /// A peer under one policy may be a stranger under another: the limiter checks each message.
     async fn send(&self, request: Request<Streaming<Message>>) -> Result<Response<Closed>, Status> {
         let name = request.metadata().get(PEER_HEADER).and_then(|name| name.to_str().ok());
-        let Some(peer) = name.filter(|name| self.is_certified_as(name)).map(pod_id) else {
-            self.sidecar.metrics.fault(Fault::PeerRefused);
-            return Err(Status::permission_denied(
-                "the certificate does not name the peer in headgate-peer",
-            ));
-        };
+        let peer = name.filter(|name| self.is_certified_as(name)).map(pod_id).ok_or_else(|| {
+            Status::permission_denied("the certificate does not name the peer in headgate-peer")
+        })?;
+        // A new pod may call before the operator has told this one of it.
+        self.sidecar.peers.listed(peer).await;
+        if !self.callers.lock().recognise(self.caller, peer) {
+            return Err(Status::failed_precondition("a connection carries one stream"));
+        }
         let mut messages = request.into_inner();
         while let Some(message) = messages.message().await? {
             self.sidecar.engine.receive(peer, message);
