@@ -74,7 +74,7 @@ fn peers<'a>(old: &'a [(Uid, IpAddr)], view: &'a View) -> impl Iterator<Item = C
             }
         }
         let policy = view.key.uid.to_string();
-        (change != PeerChange::default()).then(|| Change::Peers(PeerChange { policy, ..change }))
+        (change != PeerChange::default()).then_some(Change::Peers(PeerChange { policy, ..change }))
     })
 }
 
