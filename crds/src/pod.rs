@@ -141,13 +141,6 @@ pub fn declined(pod: &Pod) -> Option<&str> {
     pod.metadata.annotations.as_ref()?.get(DECLINED_ANNOTATION).map(String::as_str)
 }
 
-/// The number and original name of each declared port for which [`PodPlan::is_bypassed_by`] holds.
-pub fn bypassed_ports(pod: &Pod) -> Vec<(u16, Option<String>)> {
-    let plan = PodPlan::of(pod).unwrap_or_default();
-    let bypassed = plan.ports.iter().filter(|port| plan.is_bypassed_by(port.number));
-    bypassed.map(|port| (port.number, port.name.clone())).collect()
-}
-
 /// The chart's own pods run the sidecar as their main container.
 fn plan_text(pod: &Pod) -> Option<&str> {
     let spec = pod.spec.as_ref()?;

@@ -3,17 +3,20 @@
 use std::{net::SocketAddr, num::NonZeroUsize, path::PathBuf};
 
 use clap::Parser;
+use headgate_crds::pod::{PLAN_ENV, PodPlan};
 use http::Uri;
 
 use crate::{
-    link,
+    link, pod,
     proxy::{Destination, Host},
 };
 
 /// The Headgate proxy. In a pod the operator configures it; anywhere else, give it a policy file.
 #[derive(Parser)]
-#[command(name = "headgate-sidecar", version)]
+#[command(name = "headgate-sidecar", version, subcommand_negates_reqs = true)]
 pub struct Args {
+    #[command(subcommand)]
+    pub(crate) command: Option<pod::Command>,
     /// Policies as one would `kubectl apply` them. Selectors are ignored. Read again when it changes
     #[arg(
         long,
@@ -69,6 +72,9 @@ pub struct Args {
     /// The UID of the pod, by which its peers know it
     #[arg(long, value_name = "UID", env = "HEADGATE_POD_UID", required_unless_present = "policy")]
     pub(crate) pod_uid: Option<String>,
+    /// The injector's plan for this pod
+    #[arg(long, value_name = "JSON", env = PLAN_ENV, hide_env_values = true, value_parser = pod::plan, default_value = "{}")]
+    pub(crate) plan: PodPlan,
 }
 
 fn address(text: &str) -> Result<SocketAddr, String> {

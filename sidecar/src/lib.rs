@@ -19,6 +19,7 @@ mod jwt;
 mod link;
 mod meter;
 mod metrics;
+mod pod;
 mod problem;
 mod proxy;
 mod read_ahead;

@@ -12,7 +12,10 @@ use std::{
 
 use anyhow::Context;
 use futures_util::future::OptionFuture;
-use headgate_crds::Port;
+use headgate_crds::{
+    Port,
+    pod::{EGRESS_PORT, ENVOY_PORT, GOSSIP_PORT},
+};
 use tokio::{
     signal::unix::{SignalKind, signal},
     time::timeout,
@@ -22,7 +25,7 @@ use crate::{
     Args, Sidecar, admin, egress, envoy,
     file::PolicyFile,
     link::Link,
-    proxy,
+    pod, proxy,
     sidecar::Settings,
     sync,
     workers::{self, Workers},
@@ -32,7 +35,7 @@ const MAX_DEFAULT_THREADS: usize = 16;
 /// Inside Kubernetes' default grace period of 30 s.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(25);
 
-pub fn run(args: Args) -> ExitCode {
+pub fn run(mut args: Args) -> ExitCode {
     tracing_subscriber::fmt()
         .json()
         .flatten_event(true)
@@ -45,7 +48,10 @@ pub fn run(args: Args) -> ExitCode {
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let outcome = runtime.map_err(Into::into).and_then(|runtime| {
-        let outcome = runtime.block_on(serve(args));
+        let outcome = match args.command.take() {
+            Some(command) => runtime.block_on(command.run()),
+            None => runtime.block_on(serve(args)),
+        };
         runtime.shutdown_background();
         outcome
     });
@@ -84,6 +90,9 @@ async fn serve(mut args: Args) -> anyhow::Result<()> {
             }),
         )?;
     }
+    for (address, app_port) in pod::inbound_ports(&args.plan) {
+        announce("inbound", address, pod::listen(sidecar, &workers, address, app_port))?;
+    }
     if let Some(address) = args.egress {
         announce(
             "egress",
@@ -100,7 +109,7 @@ async fn serve(mut args: Args) -> anyhow::Result<()> {
     }
     let admin = workers::listen_here(args.admin).and_then(|listener| {
         let address = listener.local_addr()?;
-        tokio::spawn(admin::serve(sidecar, listener));
+        tokio::spawn(admin::serve(sidecar, Arc::new(args.plan), listener));
         Ok(address)
     });
     announce("admin", args.admin, admin)?;
@@ -138,17 +147,15 @@ fn start_from_file(path: &Path, args: &Args) -> anyhow::Result<&'static Sidecar>
 
 /// Fills in the addresses that a pod's sidecar listens on by default.
 async fn start_in_pod(args: &mut Args) -> anyhow::Result<(&'static Sidecar, Link)> {
+    let plan = args.plan.clone();
     let sidecar = Sidecar::start(Settings {
         name: args.pod_uid.clone().unwrap_or_default(),
         log_refusals: args.log_refusals,
-        app_port: Box::new(move |port| match port {
-            Port::Number(number) => Some(*number),
-            Port::Name(_) => None,
-        }),
+        app_port: Box::new(move |port| pod::app_port(&plan, port)),
     });
-    args.egress.get_or_insert(([127, 0, 0, 1], 4740).into());
-    args.envoy.get_or_insert((Ipv6Addr::UNSPECIFIED, 4743).into());
-    sync::start(sidecar, args.gossip.or(Some((Ipv6Addr::UNSPECIFIED, 4742).into())), true)?;
+    args.egress.get_or_insert(([127, 0, 0, 1], EGRESS_PORT).into());
+    args.envoy.get_or_insert((Ipv6Addr::UNSPECIFIED, ENVOY_PORT).into());
+    sync::start(sidecar, args.gossip.or(Some((Ipv6Addr::UNSPECIFIED, GOSSIP_PORT).into())), true)?;
     Ok((sidecar, Link::start(args.link.clone(), Arc::new(sidecar)).await?))
 }
 

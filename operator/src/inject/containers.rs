@@ -48,6 +48,11 @@ pub(super) fn add(
     put(&mut sidecar["env"], plan_env.clone());
     put(&mut sidecar["env"], variable("HEADGATE_OPERATOR", context.operator));
     put(&mut sidecar["env"], variable("HEADGATE_ROOTS", context.roots));
+    let uid = json!({"fieldRef": {"apiVersion": "v1", "fieldPath": "metadata.uid"}});
+    put(&mut sidecar["env"], json!({"name": "HEADGATE_POD_UID", "valueFrom": uid}));
+    for (name, value) in &settings.sidecar_env {
+        put(&mut sidecar["env"], json!({"name": name, "value": value}));
+    }
     if plan.capture == Capture::Redirect {
         let capture = ensure_first(&mut spec["initContainers"], capture(base(CAPTURE_CONTAINER)));
         put(&mut capture["env"], plan_env);

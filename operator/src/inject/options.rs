@@ -9,8 +9,10 @@ use kube::ResourceExt;
 
 const PREFIX: &str = "headgate.dev/";
 const POD_SECURITY_LABEL: &str = "pod-security.kubernetes.io/enforce";
-/// Each is one nftables rule, and all must fit one netlink batch.
-const MAX_SKIP_PORTS: usize = 128;
+/// Each is one expression of an nftables rule, which holds 128 at most.
+const MAX_SKIP_PORTS: usize = 100;
+
+type Environment = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Settings {
@@ -25,6 +27,9 @@ pub struct Settings {
     /// The sidecar's `resources`, as JSON.
     #[arg(long, default_value = "{}", value_parser = |text: &str| serde_json::from_str::<ResourceRequirements>(text))]
     pub sidecar_resources: ResourceRequirements,
+    /// More of the sidecar's environment, as a JSON object.
+    #[arg(long, default_value = "{}", value_parser = |text: &str| serde_json::from_str::<Environment>(text))]
+    pub sidecar_env: Environment,
     /// `redirect` or `ports`. Default: by each namespace's Pod Security level.
     #[arg(long, value_parser = parse_capture)]
     pub sidecar_capture: Option<Capture>,

@@ -57,9 +57,9 @@ fn an_open_namespace_gets_redirect_capture() {
 fn a_restricted_namespace_gets_ports_capture() {
     let pod = injected(&[ENABLED, RESTRICTED]);
     assert_golden("ports.yaml", &pod);
-    let named = |name: &str| Some(name.to_string());
-    let bypassed = [(8080, named("http")), (8443, None), (9000, named("logs"))];
-    assert_eq!(pod::bypassed_ports(&typed(&pod)), bypassed);
+    let plan = PodPlan::of(&typed(&pod)).unwrap();
+    let bypassed = [8080, 8081, 3306, 4750].map(|port| plan.is_bypassed_by(port));
+    assert_eq!(bypassed, [true, true, false, false]);
 }
 
 #[test]
@@ -149,7 +149,7 @@ fn a_bad_annotation_refuses_the_pod_and_names_the_fix() {
         ("capture", "redirect", "restricted Pod Security level forbids"),
         ("skip-ports", "http", "port numbers"),
         ("skip-ports", "70000", "port numbers"),
-        ("skip-ports", &"1,".repeat(129), "up to 128"),
+        ("skip-ports", &"1,".repeat(101), "up to 100"),
         ("memory-limit", "1GB", "such as"),
         ("skip-port", "25", "unknown"),
         ("inject", "disabled", "metadata.labels"),

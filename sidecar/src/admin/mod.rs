@@ -5,23 +5,29 @@ pub mod inspect;
 
 use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
+use headgate_crds::pod::PodPlan;
 use http::{HeaderValue, Request, Response, StatusCode, header::CONTENT_TYPE};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{net::TcpListener, sync::Semaphore};
 
-use crate::{Sidecar, body::Body, problem, workers};
+use crate::{Sidecar, body::Body, pod::probes, problem, workers};
 
 const MAX_CONNECTIONS: usize = 1024;
 
-pub async fn serve(sidecar: &'static Sidecar, listener: TcpListener) {
+pub async fn serve(sidecar: &'static Sidecar, plan: Arc<PodPlan>, listener: TcpListener) {
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let (stream, peer) = workers::accept(&listener).await;
         let Ok(place) = places.clone().try_acquire_owned() else { continue };
+        let (Ok(local), plan) = (stream.local_addr(), plan.clone()) else { continue };
         tokio::spawn(async move {
-            let service = service_fn(|request| async move {
-                Ok::<_, Infallible>(respond(sidecar, peer, request).await)
+            let plan = &*plan;
+            let service = service_fn(|request: Request<Incoming>| async move {
+                Ok::<_, Infallible>(match probes::find(plan, &request) {
+                    Some(probe) => probes::forward(probe, local.ip(), request.headers()).await,
+                    None => respond(sidecar, peer, request).await,
+                })
             });
             let mut server = http1::Builder::new();
             server

@@ -1,0 +1,119 @@
+{{- define "headgate.fullname" -}}
+{{- $name := ternary .Release.Name (printf "%s-headgate" .Release.Name) (contains "headgate" .Release.Name) -}}
+{{- .Values.fullnameOverride | default $name | trunc 50 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "headgate.image" -}}
+{{- with .Values.image -}}
+{{ .repository }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ .tag | toString }}{{ end }}
+{{- end -}}
+{{- end -}}
+
+{{- define "headgate.labels" -}}
+app.kubernetes.io/name: headgate
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
+{{- end -}}
+
+{{/* The labels that select one component's pods. Takes (list $ COMPONENT). */}}
+{{- define "headgate.selector" -}}
+app.kubernetes.io/name: headgate
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end -}}
+
+{{/* Takes (list $ NAME). */}}
+{{- define "headgate.metadata" -}}
+name: {{ last . }}
+namespace: {{ (first .).Release.Namespace | quote }}
+labels:
+  {{- include "headgate.labels" (first .) | nindent 2 }}
+{{- end -}}
+
+{{/* What all the chart's pods share. It passes restricted Pod Security. */}}
+{{- define "headgate.pod" -}}
+enableServiceLinks: false
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+{{- with .Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- end -}}
+
+{{- define "headgate.container" -}}
+image: {{ include "headgate.image" . | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end -}}
+
+{{/* A Deployment's spec up to its containers. Takes (list $ COMPONENT), which is also a key of the values. */}}
+{{- define "headgate.deployment" -}}
+{{- $root := first . -}}
+{{- $values := get $root.Values (last .) -}}
+{{- $selector := include "headgate.selector" . | fromYaml -}}
+{{- $labels := merge (dict) $selector (include "headgate.labels" $root | fromYaml) $values.podLabels -}}
+{{- if eq (last .) "envoy" -}}
+{{- $_ := set $labels "app" (printf "%s-rls" (include "headgate.fullname" $root)) -}}
+{{- end -}}
+replicas: {{ $values.replicas }}
+strategy:
+  rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+selector:
+  matchLabels: {{ toJson $selector }}
+template:
+  metadata:
+    labels:
+      {{- toYaml $labels | nindent 6 }}
+    {{- with $values.podAnnotations }}
+    annotations: {{ toJson . }}
+    {{- end }}
+  spec:
+    {{- include "headgate.pod" $root | nindent 4 }}
+    {{- range $field := list "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+    {{- with get $values $field }}
+    {{ $field }}: {{ toJson . }}
+    {{- end }}
+    {{- end }}
+    topologySpreadConstraints:
+      {{- with $values.topologySpreadConstraints }}
+      {{- toYaml . | nindent 6 }}
+      {{- else }}
+      {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+      - topologyKey: {{ . }}
+        maxSkew: 1
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels: {{ toJson $selector }}
+      {{- end }}
+      {{- end }}
+{{- end -}}
+
+{{/* Takes (list $ COMPONENT NAME). With one replica a budget could only block a node's drain. */}}
+{{- define "headgate.disruptionBudget" -}}
+{{- $root := first . -}}
+{{- if gt (int (get $root.Values (index . 1)).replicas) 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "headgate.metadata" (list $root (last .)) | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "headgate.selector" (initial .) | nindent 6 }}
+{{- end }}
+{{- end -}}

@@ -1,0 +1,95 @@
+# The name of the chart's objects. Default: the release's name, with "headgate" in it.
+# Running sidecars know the operator by it, so keep it through upgrades.
+fullnameOverride: ""
+
+# One image holds the operator and the sidecar. `make image` builds it.
+image:
+  repository: localhost/headgate
+  tag: dev
+  # sha256:..., which outranks the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+  # Names of pull secrets. They are added to injected pods too, so each namespace needs them.
+  pullSecrets: []
+
+# The namespaces in which the operator may read Secrets, for egress credentials. They must exist.
+secretNamespaces: []
+
+operator:
+  # Every replica serves the webhooks. With more than one there is also a disruption budget.
+  replicas: 2
+  # error, warn, info or debug.
+  logLevel: info
+  # Both are renewed well before they end.
+  certificateLifetimeSeconds: 259200
+  caLifetimeSeconds: 157680000
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+    limits: {memory: 512Mi}
+  podLabels: {}
+  podAnnotations: {}
+  priorityClassName: ""
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations: []
+  affinity: {}
+  # Default: replicas prefer different nodes and zones.
+  topologySpreadConstraints: []
+
+# Defaults for injected pods. A change reaches pods created after it.
+sidecar:
+  # auto, or ports. auto is redirect, except under baseline or restricted Pod Security.
+  # Choose ports if something other than a namespace's label forbids NET_ADMIN.
+  capture: auto
+  logLevel: info
+  # Log up to this many refusals a second for each limit.
+  logRefusals: 1
+  # Request threads. 0 is the cores that the container may use, up to 16.
+  threads: 0
+  resources:
+    requests: {cpu: 10m, memory: 16Mi}
+    # An LLM policy can hold tokenizers and buffered prompts of about 100 MB.
+    limits: {memory: 256Mi}
+
+webhook:
+  # While no operator answers: Fail holds back new pods that opted in, and Ignore starts them
+  # with no sidecar and so no limits. Other pods are never affected.
+  failurePolicy: Fail
+  timeoutSeconds: 10
+
+# Envoy's rate limit service, at NAME-rls.NAMESPACE.svc:4743. Its policies go in the release's
+# namespace and select `app: NAME-rls`.
+envoy:
+  enabled: false
+  replicas: 3
+  resources:
+    requests: {cpu: 100m, memory: 32Mi}
+    limits: {memory: 256Mi}
+  podLabels: {}
+  podAnnotations: {}
+  priorityClassName: ""
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []
+
+# Limits who may call the chart's pods. The webhook port stays open, as the API server is no pod.
+networkPolicy:
+  enabled: false
+  # NetworkPolicy peers that may read metrics, and that may call the Envoy service.
+  metricsFrom: [{namespaceSelector: {}}]
+  envoyFrom: [{namespaceSelector: {}}]
+
+monitoring:
+  # Added to the PodMonitors and the PrometheusRule, for a Prometheus that selects them by label.
+  labels: {}
+  podMonitor:
+    # Scrape the sidecars and the operator. Needs the Prometheus Operator's CRDs.
+    enabled: false
+    interval: 30s
+  alerts:
+    # A PrometheusRule with files/alerts.yaml. Needs the Prometheus Operator's CRDs.
+    enabled: false
+  dashboard:
+    # A ConfigMap with files/dashboard.json, labelled for Grafana's dashboard sidecar.
+    enabled: false
+    labels: {grafana_dashboard: "1"}
