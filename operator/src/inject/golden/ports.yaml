@@ -63,6 +63,11 @@ spec:
       value: op:4744
     - name: HEADGATE_ROOTS
       value: PEM
+    - name: HEADGATE_POD_UID
+      valueFrom:
+        fieldRef:
+          apiVersion: v1
+          fieldPath: metadata.uid
     image: localhost/headgate:dev
     imagePullPolicy: IfNotPresent
     livenessProbe:
