@@ -25,7 +25,9 @@ pub struct LimitStats {
     /// For a fixed window. Take the largest `used` over pods.
     pub budget: Option<Budget>,
     /// For a dry-run limit, the smallest `limit` that would have refused nothing on the keys that
-    /// this pod arbitrates. Take the largest over pods. `None` without traffic.
+    /// this pod arbitrates. Take the largest over pods. A stated `burst` stays as it is, and an
+    /// unstated one follows the limit. Overridden keys are left out. `None` without traffic, or if
+    /// more than the stated burst came at one instant, so that no limit would do.
     pub needed_limit: Option<u64>,
 }
 

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::Limit;
-use super::table::Place;
+use super::table::{Place, Slot};
 use crate::group::Routes;
 use crate::{Algorithm, Budget, KeyId, KeyUsage, LimitStats, Now};
 
@@ -89,17 +89,29 @@ impl Limit {
         }
     }
 
+    fn usage_of(&self, slot: &Slot, now: Now) -> KeyUsage {
+        let rule = self.rule(slot.key);
+        let used = slot.usage.used(&rule, now);
+        KeyUsage {
+            key: slot.key,
+            limit: rule.limit,
+            used,
+            remaining: rule.capacity.saturating_sub(used),
+        }
+    }
+
+    pub fn key_usage(&self, key: KeyId, now: Now) -> Option<KeyUsage> {
+        self.table.get(key).map(|slot| self.usage_of(slot, now))
+    }
+
     pub fn busiest(&self, count: usize, now: Now) -> Vec<KeyUsage> {
         let mut busiest: Vec<KeyUsage> = Vec::new();
         for slot in self.table.iter() {
-            let rule = self.rule(slot.key);
-            let used = slot.usage.used(&rule, now);
-            let rank = busiest.partition_point(|other| other.used >= used);
-            if used > 0 && rank < count {
-                let remaining = rule.capacity.saturating_sub(used);
+            let usage = self.usage_of(slot, now);
+            let rank = busiest.partition_point(|other| other.used >= usage.used);
+            if usage.used > 0 && rank < count {
                 busiest.truncate(count - 1);
-                busiest
-                    .insert(rank, KeyUsage { key: slot.key, limit: rule.limit, used, remaining });
+                busiest.insert(rank, usage);
             }
         }
         busiest

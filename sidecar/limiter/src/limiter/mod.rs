@@ -235,6 +235,11 @@ impl Limiter {
         self.groups.iter().find(|known| known.id == group).map(|group| group.health(now))
     }
 
+    /// `None` if this pod does not hold the key.
+    pub fn key_usage(&self, limit: LimitId, key: KeyId, now: Now) -> Option<KeyUsage> {
+        self.limit(limit)?.0.key_usage(key, now)
+    }
+
     /// The `count` most used keys that this pod holds. Reads the limit's whole table.
     pub fn busiest_keys(&self, limit: LimitId, count: usize, now: Now) -> Vec<KeyUsage> {
         self.limit(limit).map(|(limit, _)| limit.busiest(count, now)).unwrap_or_default()

@@ -13,6 +13,8 @@ use crate::{Charge, Decision, MAX_AMOUNT, Now, Reading, Readings, Receipt, Refus
 pub(super) struct Progress {
     /// It is a dry-run limit's one charge, run in the background as if it were enforced.
     pub trial: bool,
+    /// It must not be held.
+    pub hurried: bool,
     /// When it was first held, for a limit with no bookings.
     pub held_since: Option<u64>,
     /// It has a place in a queue, so a full queue does not turn it away.
@@ -39,10 +41,30 @@ impl Limiter {
     /// Charges every enforcing limit or none. `readings` is refilled with one per charge, unless
     /// the decision is pending: then the verdict has them.
     pub fn decide(&mut self, charges: &[Charge], readings: &mut Readings, now: Now) -> Decision {
+        self.decide_as(charges, readings, Progress::default(), now)
+    }
+
+    /// Like [`Self::decide`], as if no limit had a `max_delay`. It may still wait for an arbiter.
+    pub fn decide_without_delay(
+        &mut self,
+        charges: &[Charge],
+        readings: &mut Readings,
+        now: Now,
+    ) -> Decision {
+        self.decide_as(charges, readings, Progress { hurried: true, ..Progress::default() }, now)
+    }
+
+    fn decide_as(
+        &mut self,
+        charges: &[Charge],
+        readings: &mut Readings,
+        progress: Progress,
+        now: Now,
+    ) -> Decision {
         let now = self.clock(now);
         readings.clear();
         readings.resize(charges.len(), Reading::default());
-        let decision = self.begin(charges, readings, false, now);
+        let decision = self.begin(charges, readings, progress, now);
         self.run_events(now);
         decision
     }
@@ -52,10 +74,10 @@ impl Limiter {
         &mut self,
         charges: &[Charge],
         readings: &mut Readings,
-        trial: bool,
+        progress: Progress,
         now: Now,
     ) -> Decision {
-        let progress = Progress { trial, ..Progress::default() };
+        let trial = progress.trial;
         let next = self.advance(charges, readings, progress, now);
         if next == Next::Start(now.mono) {
             self.admit(charges, readings, trial, now);
@@ -176,7 +198,7 @@ impl Limiter {
     /// How much of a limit's delay is no longer to be had: all of it, if the key's queue is full.
     #[inline]
     pub(super) fn waited(&self, charge: Charge, progress: Progress, now: Now) -> u64 {
-        if !progress.queued && self.queue_is_full(charge) {
+        if progress.hurried || (!progress.queued && self.queue_is_full(charge)) {
             return u64::MAX;
         }
         progress.held_since.map_or(0, |since| now.since(since))
@@ -237,7 +259,8 @@ impl Limiter {
 
     fn start_trial(&mut self, charge: Charge, now: Now) -> Reading {
         let mut readings = Readings::from_elem(Reading::default(), 1);
-        let standing = match self.begin(&[charge], &mut readings, true, now) {
+        let trial = Progress { trial: true, ..Progress::default() };
+        let standing = match self.begin(&[charge], &mut readings, trial, now) {
             Decision::Admit => Standing::Charged,
             Decision::Refuse => Standing::WouldRefuse,
             Decision::Pending(ticket) => Standing::OnTrial(ticket),
