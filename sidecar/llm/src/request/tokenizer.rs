@@ -1,0 +1,152 @@
+//! Counts the text of one request, with bounded use of a real tokenizer.
+
+use std::sync::OnceLock;
+
+use tiktoken::CoreBpe;
+
+use crate::rough::Rough;
+
+/// This much of a request's text is always tokenized, and about as much again is sampled.
+const EXACT_BYTES: usize = 128 << 10;
+
+/// The unit of sampling. It also bounds the longest word, whose cost is more than linear.
+const BLOCK_BYTES: usize = 1024;
+
+/// How text is counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Tokenizer {
+    /// OpenAI's own for its models, and the fast estimate for all others.
+    #[default]
+    Auto,
+    Fast,
+    O200k,
+    Cl100k,
+    Qwen2,
+}
+
+/// Each takes tens of megabytes, so it is loaded when a request first needs it.
+struct Vocabulary {
+    name: &'static str,
+    loaded: OnceLock<Option<&'static CoreBpe>>,
+}
+
+static O200K: Vocabulary = Vocabulary { name: "o200k_base", loaded: OnceLock::new() };
+static CL100K: Vocabulary = Vocabulary { name: "cl100k_base", loaded: OnceLock::new() };
+static QWEN2: Vocabulary = Vocabulary { name: "qwen2", loaded: OnceLock::new() };
+
+/// By the start of a model's name. The first fit wins.
+static OPENAI_MODELS: [(&str, &Vocabulary); 11] = [
+    ("gpt-4o", &O200K),
+    ("gpt-4.", &O200K),
+    ("gpt-4", &CL100K),
+    ("gpt-3", &CL100K),
+    ("gpt-", &O200K),
+    ("o1", &O200K),
+    ("o3", &O200K),
+    ("o4", &O200K),
+    ("chatgpt-", &O200K),
+    ("codex-", &O200K),
+    ("text-embedding-", &CL100K),
+];
+
+impl Tokenizer {
+    /// Whether counting for this model would first spend about 100 ms loading a vocabulary.
+    pub fn must_load(self, model: &str) -> bool {
+        self.vocabulary(model).is_some_and(|vocabulary| vocabulary.loaded.get().is_none())
+    }
+
+    fn vocabulary(self, model: &str) -> Option<&'static Vocabulary> {
+        match self {
+            Self::Auto => {
+                let model = base_name(model);
+                OPENAI_MODELS.iter().find(|(start, _)| model.starts_with(start)).map(|fit| fit.1)
+            }
+            Self::Fast => None,
+            Self::O200k => Some(&O200K),
+            Self::Cl100k => Some(&CL100K),
+            Self::Qwen2 => Some(&QWEN2),
+        }
+    }
+
+    pub(super) fn counter(self, model: &str, body_bytes: usize) -> Counter {
+        let bpe = self.vocabulary(model).and_then(|vocabulary| {
+            *vocabulary.loaded.get_or_init(|| tiktoken::get_encoding(vocabulary.name))
+        });
+        Counter {
+            bpe,
+            stride: body_bytes.div_ceil(EXACT_BYTES),
+            rough_percent: if has_claude_47_tokenizer(model) { 130 } else { 100 },
+            ..Counter::default()
+        }
+    }
+}
+
+/// A model's name without a gateway's `vendor/` or a fine-tune's `ft:`.
+pub(super) fn base_name(model: &str) -> &str {
+    let name = model.rsplit('/').next().unwrap_or(model);
+    name.strip_prefix("ft:").unwrap_or(name)
+}
+
+/// Claude 4.7 and later make about 30% more tokens of the same text, and take larger images.
+pub(super) fn has_claude_47_tokenizer(model: &str) -> bool {
+    let Some((_, name)) = model.split_once("claude-") else { return false };
+    // A date does not fit a byte, so it is never taken for a version.
+    let mut numbers = name.split(['-', '.', '@']).filter_map(|part| part.parse::<u8>().ok());
+    numbers.next().is_none_or(|major| (major, numbers.next().unwrap_or(0)) >= (4, 7))
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Counter {
+    bpe: Option<&'static CoreBpe>,
+    /// Past `EXACT_BYTES`, one byte in this many is tokenized.
+    stride: usize,
+    rough_percent: u64,
+    exact_tokens: u64,
+    exact_bytes: usize,
+    skipped_tokens: u64,
+    skipped_bytes: usize,
+    /// The sampled blocks counted both ways, which corrects the estimate of the skipped ones.
+    sample_exact: u64,
+    sample_rough: u64,
+    sample_bytes: usize,
+}
+
+impl Counter {
+    pub(super) fn add(&mut self, mut text: &str) {
+        let Some(bpe) = self.bpe else {
+            self.skipped_tokens += Rough::count(text.as_bytes());
+            return;
+        };
+        while !text.is_empty() {
+            let (block, rest) = text.split_at(block_end(text));
+            text = rest;
+            if self.exact_bytes < EXACT_BYTES {
+                self.exact_bytes += block.len();
+                self.exact_tokens += bpe.count(block) as u64;
+            } else if self.sample_bytes * self.stride <= self.sample_bytes + self.skipped_bytes {
+                self.sample_bytes += block.len();
+                self.sample_exact += bpe.count(block) as u64;
+                self.sample_rough += Rough::count(block.as_bytes());
+            } else {
+                self.skipped_bytes += block.len();
+                self.skipped_tokens += Rough::count(block.as_bytes());
+            }
+        }
+    }
+
+    pub(super) fn tokens(&self) -> u64 {
+        let skipped = (self.skipped_tokens * self.sample_exact)
+            .checked_div(self.sample_rough)
+            .unwrap_or(self.skipped_tokens * self.rough_percent / 100);
+        self.exact_tokens + self.sample_exact + skipped
+    }
+}
+
+/// Ends a block between a word and the space after it where it can, since no token spans that.
+fn block_end(text: &str) -> usize {
+    let Some(window) = text.as_bytes().get(..=BLOCK_BYTES) else { return text.len() };
+    window[BLOCK_BYTES / 2..]
+        .windows(2)
+        .rposition(|pair| pair[0].is_ascii_graphic() && pair[1] == b' ')
+        .map_or_else(|| text.floor_char_boundary(BLOCK_BYTES), |at| BLOCK_BYTES / 2 + at + 1)
+}

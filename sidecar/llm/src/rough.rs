@@ -1,0 +1,91 @@
+//! The fast estimate: tokens from runs of byte classes, with no vocabulary.
+
+const LOWER: u8 = 0;
+const UPPER: u8 = 1;
+const DIGIT: u8 = 2;
+const SPACE: u8 = 3;
+const NEWLINE: u8 = 4;
+const SYMBOL: u8 = 5;
+const CONTINUATION: u8 = 6;
+const TWO_BYTE: u8 = 7;
+const THREE_BYTE: u8 = 8;
+const FOUR_BYTE: u8 = 9;
+
+const ONE_TOKEN: u64 = 64;
+
+/// What a byte of each class costs, in 64ths of a token, when it starts a run and when it extends
+/// one. A least-squares fit to `o200k_base` over source code and prose in eight languages.
+const STARTS: [u8; 10] = [34, 60, 105, 24, 35, 41, 0, 16, 44, 96];
+const EXTENDS: [u8; 10] = [3, 3, 13, 5, 24, 15, 0, 0, 0, 0];
+
+static CLASSES: [u8; 256] = {
+    let mut classes = [0; 256];
+    let mut byte = 0;
+    while byte < 256 {
+        classes[byte] = match byte as u8 {
+            b'a'..=b'z' => LOWER,
+            b'A'..=b'Z' => UPPER,
+            b'0'..=b'9' => DIGIT,
+            b' ' | b'\t' => SPACE,
+            b'\r' | b'\n' => NEWLINE,
+            0x80..=0xbf => CONTINUATION,
+            0xc0..=0xdf => TWO_BYTE,
+            0xe0..=0xef => THREE_BYTE,
+            0xf0..=0xff => FOUR_BYTE,
+            _ => SYMBOL,
+        };
+        byte += 1;
+    }
+    classes
+};
+
+/// Indexed by `previous class << 4 | class`, so that counting needs no branch.
+static WEIGHTS: [u8; 256] = {
+    let mut weights = [0; 256];
+    let mut pair = 0;
+    while pair < 256 {
+        let (previous, class) = (pair as u8 >> 4, pair as u8 & 15);
+        if class <= FOUR_BYTE {
+            let extends = class == previous || (previous == UPPER && class == LOWER);
+            weights[pair] = if extends { EXTENDS[class as usize] } else { STARTS[class as usize] };
+        }
+        pair += 1;
+    }
+    weights
+};
+
+/// A running estimate. It is the same however the text is split.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rough {
+    weight: u64,
+    previous: u8,
+}
+
+impl Default for Rough {
+    fn default() -> Self {
+        Self { weight: 0, previous: SPACE }
+    }
+}
+
+impl Rough {
+    pub(crate) fn count(text: &[u8]) -> u64 {
+        let mut rough = Self::default();
+        rough.push(text);
+        rough.tokens()
+    }
+
+    pub(crate) fn push(&mut self, text: &[u8]) {
+        let Self { mut weight, mut previous } = *self;
+        for &byte in text {
+            let class = CLASSES[usize::from(byte)];
+            weight += u64::from(WEIGHTS[usize::from(previous << 4 | class)]);
+            previous = class;
+        }
+        *self = Self { weight, previous };
+    }
+
+    /// Rounded to the nearest, but any text at all is a token.
+    pub(crate) fn tokens(&self) -> u64 {
+        ((self.weight + ONE_TOKEN / 2) / ONE_TOKEN).max(u64::from(self.weight > 0))
+    }
+}
