@@ -1,1 +1,7 @@
-//! Several sidecars hold one limit.
+//! Several sidecars that share limits over real links.
+
+mod group;
+mod load;
+mod measure;
+mod sharing;
+mod strangers;

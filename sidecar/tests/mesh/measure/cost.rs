@@ -1,0 +1,168 @@
+//! What gossip costs a pod, as pods and keys grow.
+
+use std::fs;
+
+use futures_util::future::join_all;
+use tokio::time::{Duration, Instant, sleep};
+
+use super::{Table, judge::admitted, percent, start_group, traffic::Traffic};
+use crate::{
+    mesh::{
+        group::{Group, series},
+        load::{Shot, fire},
+    },
+    support::{self, Call, Sidecar},
+};
+
+const SECONDS: f64 = 20.0;
+const REQUESTS_PER_SECOND: f64 = 1000.0;
+
+/// Of every thread whose name begins with `prefix`.
+fn cpu_seconds(pod: &Sidecar, prefix: &str) -> f64 {
+    let threads = fs::read_dir(format!("/proc/{}/task", pod.pid())).unwrap();
+    let nanoseconds = threads.map(|thread| {
+        let path = thread.unwrap().path();
+        let read = |file| fs::read_to_string(path.join(file)).unwrap();
+        if read("comm").starts_with(prefix) { first_number(&read("schedstat")) } else { 0.0 }
+    });
+    nanoseconds.sum::<f64>() / 1e9
+}
+
+/// Resident, with the pages of the program that all sidecars on a node share.
+fn megabytes(pod: &Sidecar) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{}/status", pod.pid())).unwrap();
+    first_number(status.split_once("VmRSS:").unwrap().1) * 1024.0 / 1e6
+}
+
+fn first_number(text: &str) -> f64 {
+    text.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+fn most(group: &Group, read: impl Fn(&Sidecar) -> f64) -> f64 {
+    group.pods.iter().map(read).fold(0.0, f64::max)
+}
+
+/// Messages, bytes, the gossip thread's CPU and the process's.
+async fn totals(pod: &Sidecar) -> [f64; 4] {
+    [
+        pod.metric("headgate_gossip_messages_total", &[r#"event="sent""#]).await,
+        pod.metric("headgate_gossip_sent_bytes_total", &[]).await,
+        cpu_seconds(pod, "gossip"),
+        cpu_seconds(pod, ""),
+    ]
+}
+
+/// Each of the totals, per second while `work` runs: the mean over pods, and the largest.
+async fn rates(group: &Group, work: impl Future) -> [(f64, f64); 4] {
+    let before = join_all(group.pods.iter().map(totals)).await;
+    let began = Instant::now();
+    work.await;
+    let seconds = began.elapsed().as_secs_f64();
+    let after = join_all(group.pods.iter().map(totals)).await;
+    std::array::from_fn(|total| {
+        let rates = before.iter().zip(&after).map(|(old, new)| (new[total] - old[total]) / seconds);
+        (rates.clone().sum::<f64>() / before.len() as f64, rates.fold(0.0, f64::max))
+    })
+}
+
+#[tokio::test]
+#[ignore = "takes five minutes; run make accuracy-real"]
+async fn as_pods_and_keys_grow() {
+    let mut table = Table::new(&[
+        "Pods",
+        "Keys",
+        "Links",
+        "Messages/s",
+        "Bytes/s",
+        "Gossip CPU",
+        "All CPU, busiest pod",
+        "Memory, largest pod",
+    ]);
+    for pods in [3, 10, 50] {
+        let group = start_group(pods, "limit: 2000, per: 1s").await;
+        sleep(Duration::from_secs(5)).await;
+        for keys in [0, 1, 100, 100_000] {
+            let work = async {
+                if keys == 0 {
+                    return sleep(Duration::from_secs_f64(SECONDS)).await;
+                }
+                let traffic = Traffic::even(REQUESTS_PER_SECOND, SECONDS);
+                let shots = traffic.shots(pods, |random| format!("/{}", random.u32(..keys)));
+                fire(&group.inbounds(), Instant::now(), shots).await;
+            };
+            let [messages, bytes, gossip_cpu, (_, cpu)] = rates(&group, work).await;
+            let links = group.metric("headgate_gossip_links", &[]).await / pods as f64;
+            let memory = most(&group, megabytes);
+            let both = |(mean, largest): (f64, f64)| format!("{mean:.0} ({largest:.0})");
+            table.row(
+                &[
+                    pods.to_string(),
+                    if keys == 0 { "idle".into() } else { keys.to_string() },
+                    format!("{links:.0}"),
+                    both(messages),
+                    both(bytes),
+                    percent(gossip_cpu.0),
+                    percent(cpu),
+                    format!("{memory:.1} MB"),
+                ],
+                keys > 0 || (cpu < 0.005 && memory < 16.0),
+            );
+        }
+    }
+    table.finish();
+}
+
+#[tokio::test]
+#[ignore = "takes three minutes; run make accuracy-real"]
+async fn a_million_keys() {
+    const STEP: usize = 250_000;
+    let group = start_group(2, "limit: 100, per: 1y, algorithm: TokenBucket").await;
+    let drained =
+        async |count| support::admitted(count, group.inbound(0), || Call::get("/drained")).await;
+    assert!(drained(200).await >= 100);
+    let mut table = Table::new(&[
+        "Keys sent",
+        "Admitted",
+        "Keys held",
+        "Key state",
+        "Memory",
+        "Series",
+        "The drained key admits",
+    ]);
+    let pod = &group.pods[0];
+    let series_at_first = series(&pod.metrics().await).len();
+    let mut memory_when_full = f64::INFINITY;
+    for step in 1..=4 {
+        let shots = (0..STEP).map(|key| Shot {
+            due: key as f64 / 8000.0,
+            pod: key % 2,
+            path: format!("/{step}/{key}"),
+        });
+        let passed = admitted(&fire(&group.inbounds(), Instant::now(), shots).await);
+        let (series, memory) = (series(&pod.metrics().await).len(), most(&group, megabytes));
+        let (keys, state) = (
+            pod.metric("headgate_keys", &[]).await,
+            pod.metric("headgate_key_state_bytes", &[]).await / 1e6,
+        );
+        let leaked = drained(10).await;
+        if step == 2 {
+            memory_when_full = memory;
+        }
+        table.row(
+            &[
+                (step * STEP).to_string(),
+                percent(passed / STEP as f64),
+                keys.to_string(),
+                format!("{state:.1} MB"),
+                format!("{memory:.1} MB"),
+                series.to_string(),
+                leaked.to_string(),
+            ],
+            series == series_at_first
+                && state <= 16.0
+                && memory <= memory_when_full * 1.15
+                && leaked == 0,
+        );
+    }
+    table.finish();
+}

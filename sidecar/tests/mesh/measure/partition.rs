@@ -1,0 +1,151 @@
+//! A firewall drops every packet between seven sidecars and the other three, and then stops.
+
+use std::{env, fs, net::SocketAddr, ops::Range, process::Command};
+
+use futures_util::future::join_all;
+use tokio::time::{Duration, Instant, sleep, sleep_until};
+
+use super::{PODS, Table, judge::admitted, traffic::Traffic};
+use crate::{
+    mesh::{
+        group::{Group, Plan},
+        load::{Outcome, fire, lean_app},
+    },
+    support::*,
+};
+
+const MAJORITY: Range<usize> = 0..7;
+const MINORITY: Range<usize> = 7..PODS;
+const MODES: [&str; 3] = ["Share", "Allow", "Deny"];
+const RATE: f64 = 50.0;
+/// So that the minority alone is offered more than the limit.
+const LOAD: f64 = 4.0;
+const CUT_AT: f64 = 5.0;
+/// Longer than the silence after which the majority takes the whole rate.
+const SETTLING: f64 = 12.0;
+const BUDGET: usize = 1000;
+/// Holds the network namespace that the test was started in.
+const OUTER_NAMESPACE: &str = "HEADGATE_OUTER_NAMESPACE";
+
+/// Runs this test again in a network namespace of its own, where its firewall touches nothing else.
+#[tokio::test]
+#[ignore = "needs nftables, and takes eleven minutes; run make accuracy-real"]
+async fn seven_and_three() {
+    let namespace = fs::read_link("/proc/self/ns/net").unwrap();
+    match env::var_os(OUTER_NAMESPACE) {
+        Some(outer) => {
+            assert_ne!(namespace, outer);
+            run(Command::new("ip").args(["link", "set", "lo", "up"]));
+            measure().await;
+        }
+        None => run(Command::new("unshare")
+            .args(["--net", "--map-root-user"])
+            .arg(env::current_exe().unwrap())
+            .args(["--ignored", "--nocapture", "--exact", std::thread::current().name().unwrap()])
+            .env(OUTER_NAMESPACE, namespace)),
+    }
+}
+
+fn run(command: &mut Command) {
+    assert!(command.status().unwrap().success(), "{command:?}");
+}
+
+async fn measure() {
+    let length: f64 = env::var("PARTITION_SECONDS").map_or(600.0, |text| text.parse().unwrap());
+    let healed_at = CUT_AT + length;
+    let group = Plan::new(lean_app().await, PODS, &policies()).start().await;
+    let (inbounds, start) = (group.inbounds(), Instant::now());
+    let at = |seconds| sleep_until(start + Duration::from_secs_f64(seconds));
+    let spend = async |pod: usize, count| {
+        crate::support::admitted(count, inbounds[pod], || Call::get("/budget")).await
+    };
+    let script = async {
+        at(CUT_AT).await;
+        cut(&group.plan.addresses);
+        at(CUT_AT + SETTLING).await;
+        let spent = spend(MAJORITY.start, 100).await + spend(MINORITY.start, 100).await;
+        assert_eq!(group.metric("headgate_isolated", &[]).await, MINORITY.len() as f64);
+        at(healed_at).await;
+        run(Command::new("nft").arg("delete table ip partition"));
+        (spent, time_to_agree(&group).await)
+    };
+    let traffic = Traffic::even(RATE * LOAD * MODES.len() as f64, healed_at + 12.0);
+    let shots = traffic.shots(PODS, |random| format!("/{}", random.choice(MODES).unwrap()));
+    let (outcomes, (spent, agreed_after)) = tokio::join!(fire(&inbounds, start, shots), script);
+    let left = spend(MAJORITY.start, BUDGET).await;
+
+    let mut table = Table::new(&[
+        "whenIsolated",
+        "First 12 s: seven, three",
+        "Then: seven, three",
+        "2 to 12 s after healing: seven, three",
+    ]);
+    for mode in MODES {
+        let [early, late, healed] = [
+            CUT_AT..CUT_AT + SETTLING,
+            CUT_AT + SETTLING..healed_at,
+            healed_at + 2.0..healed_at + 12.0,
+        ]
+        .map(|time| [MAJORITY, MINORITY].map(|side| rate(&outcomes, mode, side, &time)));
+        let offered_to_minority = LOAD * MINORITY.len() as f64 / PODS as f64;
+        let is_as_documented = match mode {
+            "Share" => {
+                [early, late].iter().all(|[seven, three]| seven + three <= 1.5 && *three > 0.2)
+            }
+            "Allow" => late[1] > 0.9 * offered_to_minority,
+            _ => late[1] == 0.0,
+        };
+        let is_healed = (healed[0] + healed[1] - 1.0).abs() < 0.1 && healed[1] > 0.15;
+        let mut cells = vec![format!("`{mode}`")];
+        cells.extend(
+            [early, late, healed].map(|[seven, three]| format!("{seven:.2}×, {three:.2}×")),
+        );
+        table.row(&cells, is_as_documented && (late[0] - 1.0).abs() < 0.05 && is_healed);
+    }
+    println!("\nEvery pod heard every peer {agreed_after:.2?} after a partition of {length} s.");
+    println!("Of a budget of {BUDGET}, the two sides spent {spent}, and {left} was left.");
+    table.finish();
+    assert!(agreed_after <= Duration::from_secs(2));
+    assert_eq!((spent, left), (200, BUDGET - 200));
+}
+
+fn policies() -> String {
+    let limit = |mode| {
+        format!(
+            "{{name: {}, match: [{{path: {{exact: /{mode}}}}}], limit: {RATE}, per: 1s, whenIsolated: {mode}}}",
+            str::to_lowercase(mode)
+        )
+    };
+    let budget = format!(
+        "{{name: budget, match: [{{path: {{exact: /budget}}}}], limit: {BUDGET}, per: 1y}}"
+    );
+    policy(&format!("limits: [{}, {budget}]", MODES.map(limit).join(", ")))
+}
+
+fn cut(addresses: &[SocketAddr]) {
+    let [seven, three] = [MAJORITY, MINORITY]
+        .map(|side| format!("{}-{}", addresses[side.start].ip(), addresses[side.end - 1].ip()));
+    run(Command::new("nft").arg(format!(
+        "table ip partition {{ chain input {{ type filter hook input priority 0; \
+         ip saddr {seven} ip daddr {three} drop; ip saddr {three} ip daddr {seven} drop; }}; }}"
+    )));
+}
+
+async fn time_to_agree(group: &Group) -> Duration {
+    let healed = Instant::now();
+    let is_in_touch = async |pod: &Sidecar| pod.metric("headgate_silent_peers", &[]).await == 0.0;
+    while join_all(group.pods.iter().map(is_in_touch)).await.contains(&false)
+        && healed.elapsed() < PATIENCE
+    {
+        sleep(Duration::from_millis(50)).await;
+    }
+    healed.elapsed()
+}
+
+/// What one side admitted, as a multiple of the limit.
+fn rate(outcomes: &[Outcome], mode: &str, side: Range<usize>, time: &Range<f64>) -> f64 {
+    let chosen = outcomes
+        .iter()
+        .filter(|it| it.path.ends_with(mode) && side.contains(&it.pod) && time.contains(&it.sent));
+    admitted(chosen) / (time.end - time.start) / RATE
+}
