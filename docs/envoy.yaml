@@ -37,7 +37,6 @@ static_resources:
                         grpc_service:
                           envoy_grpc:
                             cluster_name: headgate
-                            retry_policy: {num_retries: 3, retry_on: connect-failure, retry_back_off: {base_interval: 0.002s}}
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router

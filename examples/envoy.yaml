@@ -1,5 +1,5 @@
 # Answers the Envoy configured in docs/envoy.yaml, on the pods that the chart's
-# `envoyService.enabled` runs.
+# `envoy.enabled` runs.
 apiVersion: headgate.dev/v1alpha1
 kind: RateLimitPolicy
 metadata:

@@ -5,7 +5,7 @@ use std::{collections::HashSet, time};
 use super::{Field, matching, policy::not_with};
 use crate::{Algorithm, BILLION, DescriptorEntry, Duration, Limit, PolicySpec, Quantity, Unit};
 
-/// A sliding log keeps one entry for each request of a key's window.
+/// A sliding log is for small limits: its memory grows with each key's use.
 const MAX_SLIDING_LOG: u64 = 1000;
 
 pub(super) fn check(limit: &Limit, spec: &PolicySpec, field: &mut Field<'_>) {
