@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use headgate_crds::BILLION;
 use headgate_proto::control::{self, KeyCount, LimitReport, PolicyReport, Report, Traffic};
 use headgate_rules::Rule;
+use prometheus_client::metrics::gauge::Gauge;
 
 use crate::{Sidecar, admission::KeyNotes, config::Policy, link, metrics::Fault};
 
@@ -21,7 +22,12 @@ impl link::Host for &'static Sidecar {
     }
 
     fn checkpoints(&self) -> Vec<control::Checkpoint> {
-        Vec::new()
+        Sidecar::checkpoints(self)
+    }
+
+    fn expose(&self, connected: Gauge) {
+        let help = "1 while the stream to the operator is up and has delivered a config";
+        self.metrics.registry.lock().register("operator_connected", help, connected);
     }
 }
 

@@ -123,6 +123,10 @@ impl Sidecar {
             errors.push(format!("the gossip certificate cannot be used: {error:#}"));
         }
         self.engine.change(|limiter, now| limiter.configure(&groups, now));
+        for source in wanted.policies.iter().filter(|source| !source.checkpoints.is_empty()) {
+            let in_force = policies.iter().filter(|policy| policy.uid == source.uid);
+            in_force.for_each(|policy| self.restore(policy, source));
+        }
         self.egress.configure(&policies);
         self.config.store(Arc::new(Config { policies, refused, pod }));
         errors

@@ -20,6 +20,7 @@ use crate::trust;
 const UNKNOWN_POD_WAIT: Duration = Duration::from_secs(30);
 /// The least time between two reports, so that one sidecar cannot keep the operator busy.
 const REPORT_PAUSE: Duration = Duration::from_millis(20);
+const RESTORE_WAIT: Duration = Duration::from_secs(5);
 const KEYS_PER_UPDATE: usize = 100;
 
 pub struct Session {
@@ -38,9 +39,10 @@ impl Session {
             let Some(mut first) = reports.message().await? else { return Ok(()) };
             let restored = self.known_policies(std::mem::take(&mut first.restored));
             self.record(first);
+            let (lacking, to_restore) = mpsc::channel(1);
             tokio::select! {
-                result = self.push(restored) => result,
-                result = self.receive(&mut reports) => result,
+                result = self.push(restored, to_restore) => result,
+                result = self.receive(&mut reports, lacking) => result,
             }
         };
         if let Some(Err(status)) = self.stream.end.run_until_cancelled(exchange).await {
@@ -58,22 +60,37 @@ impl Session {
             .collect()
     }
 
-    fn record(&self, report: Report) {
-        self.state.with_fleet(|fleet, index| fleet.record(index, &self.pod, report));
+    fn record(&self, report: Report) -> Vec<Checkpoint> {
+        self.state
+            .with_fleet(|fleet, index| fleet.record(index, &self.pod, report))
+            .unwrap_or_default()
     }
 
-    async fn receive(&self, reports: &mut Streaming<Report>) -> Result<(), Status> {
+    async fn receive(
+        &self,
+        reports: &mut Streaming<Report>,
+        lacking: mpsc::Sender<Vec<Checkpoint>>,
+    ) -> Result<(), Status> {
         while let Some(report) = reports.message().await? {
-            self.record(report);
+            let usage = self.record(report);
+            if !usage.is_empty() {
+                // Bounded, as the sidecar may not read while it waits to send.
+                let _ = lacking.send_timeout(usage, RESTORE_WAIT).await;
+            }
             sleep(REPORT_PAUSE).await;
         }
         Ok(())
     }
 
     /// `restored` holds the policies whose stored usage the sidecar has.
-    async fn push(&self, mut restored: HashSet<Uid>) -> Result<(), Status> {
+    async fn push(
+        &self,
+        mut restored: HashSet<Uid>,
+        mut to_restore: mpsc::Receiver<Vec<Checkpoint>>,
+    ) -> Result<(), Status> {
         let mut current = self.trust.clone();
         let mut needs_identity = true;
+        let mut lacking = Vec::new();
         let mut sent: Option<PodConfig> = None;
         loop {
             let config = self.config().await?;
@@ -90,8 +107,12 @@ impl Session {
             }
             let policies = || config.policies.iter().map(|view| &view.key.uid);
             for policy in policies().filter(|policy| !restored.contains(*policy)) {
-                self.restore(policy).await?;
+                let stored = self.state.with_fleet(|fleet, _| fleet.checkpoints(policy));
+                let deposed = || Status::unavailable("this replica no longer leads");
+                self.restore(stored.ok_or_else(deposed)?).await?;
             }
+            has_changed |= !lacking.is_empty();
+            self.restore(std::mem::take(&mut lacking)).await?;
             restored = policies().cloned().collect();
             if has_changed || sent.is_none_or(|sent| sent.policies.len() != config.policies.len()) {
                 self.send(Change::Commit(diff::commit(&config))).await?;
@@ -101,6 +122,7 @@ impl Session {
             tokio::select! {
                 () = self.stream.wake.notified() => {}
                 Ok(()) = current.changed() => needs_identity = true,
+                Some(usage) = to_restore.recv() => lacking = usage,
             }
         }
     }
@@ -126,12 +148,10 @@ impl Session {
         }
     }
 
-    async fn restore(&self, policy: &str) -> Result<(), Status> {
-        let stored = self.state.with_fleet(|fleet, _| fleet.checkpoints(policy));
-        let stored = stored.ok_or_else(|| Status::unavailable("this replica no longer leads"))?;
-        for Checkpoint { limit, shape, keys, .. } in stored {
+    async fn restore(&self, usage: Vec<Checkpoint>) -> Result<(), Status> {
+        for Checkpoint { policy, limit, shape, keys, .. } in usage {
             for keys in keys.chunks(KEYS_PER_UPDATE) {
-                let (policy, limit, keys) = (policy.into(), limit.clone(), keys.into());
+                let (policy, limit, keys) = (policy.clone(), limit.clone(), keys.into());
                 let part = Checkpoint { policy, limit, shape, keys, omitted: 0 };
                 self.send(Change::Checkpoint(part)).await?;
             }

@@ -22,12 +22,14 @@ pub struct Fleet {
     began: Instant,
     term: CancellationToken,
     sidecars: HashMap<Uid, Sidecar>,
+    streams_opened: u64,
     tallies: HashMap<Uid, Tally>,
     /// Asks for a status writer for each new policy.
     new_policies: mpsc::UnboundedSender<(Uid, Arc<Notify>)>,
 }
 
 struct Sidecar {
+    stream_number: u64,
     stream: Stream,
     /// When the stream was first seen to have ended.
     away_since: Option<Instant>,
@@ -62,7 +64,14 @@ impl Fleet {
         new_policies: mpsc::UnboundedSender<(Uid, Arc<Notify>)>,
     ) -> Self {
         let sidecars = HashMap::new();
-        Self { began: Instant::now(), term, sidecars, tallies: stored, new_policies }
+        Self {
+            began: Instant::now(),
+            term,
+            sidecars,
+            streams_opened: 0,
+            tallies: stored,
+            new_policies,
+        }
     }
 
     /// Whether sidecars may still be on their way from the last leader.
@@ -95,13 +104,20 @@ impl Fleet {
         let stream = Stream { wake: Arc::default(), end: self.term.child_token() };
         let old = self.sidecars.remove(pod).inspect(|old| old.stream.end.cancel());
         let acknowledged = old.map(|old| old.acknowledged).unwrap_or_default();
-        let sidecar = Sidecar { stream: stream.clone(), away_since: None, acknowledged };
+        self.streams_opened += 1;
+        let sidecar = Sidecar {
+            stream_number: self.streams_opened,
+            stream: stream.clone(),
+            away_since: None,
+            acknowledged,
+        };
         self.sidecars.insert(pod.clone(), sidecar);
         stream
     }
 
-    pub fn record(&mut self, index: &Index, pod: &Uid, report: Report) {
-        let Some(sidecar) = self.sidecars.get_mut(pod) else { return };
+    /// Returns stored usage that the sidecar lacks.
+    pub fn record(&mut self, index: &Index, pod: &Uid, report: Report) -> Vec<Checkpoint> {
+        let Some(sidecar) = self.sidecars.get_mut(pod) else { return Vec::new() };
         let mut acknowledged = Vec::new();
         for policy in &report.policies {
             let uid = policy.uid.as_str();
@@ -124,6 +140,7 @@ impl Fleet {
         {
             self.tallies.get_mut(dropped).and_then(|tally| tally.acks.remove(pod));
         }
+        let mut lacking = Vec::new();
         let is_known = |c: &Checkpoint| sidecar.acknowledged.iter().any(|uid| **uid == c.policy);
         for checkpoint in report.checkpoints.into_iter().filter(is_known) {
             let uid = checkpoint.policy.as_str();
@@ -133,13 +150,16 @@ impl Fleet {
             let is_current = tally.acks.get(pod).is_some_and(|a| a.generation == good.generation);
             let is_named = good.spec.limits.iter().any(|limit| limit.name == checkpoint.limit);
             if is_named && (is_current || tally.usage.continues(&checkpoint)) {
-                tally.usage.record(checkpoint);
+                lacking.push(tally.usage.record(sidecar.stream_number, checkpoint));
             }
         }
+        lacking.retain(|checkpoint| !checkpoint.keys.is_empty());
+        lacking
     }
 
     pub fn checkpoints(&self, policy: &str) -> Vec<Checkpoint> {
-        self.tallies.get(policy).map(|t| t.usage.checkpoints().collect()).unwrap_or_default()
+        let stored = self.tallies.get(policy).into_iter().flat_map(|t| t.usage.checkpoints());
+        stored.map(|part| Checkpoint { policy: policy.into(), ..part }).collect()
     }
 
     /// Forgets the sidecars that have stayed away. Call it every second or so.

@@ -21,7 +21,8 @@ pub struct Usage {
 #[derive(Default)]
 struct Held {
     shape: u64,
-    keys: BTreeMap<Vec<u8>, KeyUsage>,
+    /// With the number of the stream that last spoke of each.
+    keys: BTreeMap<Vec<u8>, (KeyUsage, u64)>,
     /// The most keys left out at once. It is forgotten once there is room again.
     omitted: u64,
 }
@@ -35,7 +36,11 @@ struct Stored {
 impl Usage {
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let mut usage = Self::default();
-        Stored::decode(bytes).ok()?.checkpoints.into_iter().for_each(|part| usage.record(part));
+        Stored::decode(bytes)
+            .ok()?
+            .checkpoints
+            .into_iter()
+            .for_each(|part| drop(usage.record(0, part)));
         Some(usage)
     }
 
@@ -48,7 +53,7 @@ impl Usage {
             policy: String::new(),
             limit: name.clone(),
             shape: held.shape,
-            keys: held.keys.values().cloned().collect(),
+            keys: held.keys.values().map(|(key, _)| key.clone()).collect(),
             omitted: held.omitted,
         })
     }
@@ -58,24 +63,35 @@ impl Usage {
         self.limits.get(&checkpoint.limit).is_some_and(|held| held.shape == checkpoint.shape)
     }
 
-    pub fn record(&mut self, checkpoint: Checkpoint) {
-        let held = self.limits.entry(checkpoint.limit).or_default();
+    /// Returns the keys of which the sender knows too little, for it to restore.
+    ///
+    /// Less usage from a key's own arbiter is a refund. From a new one it means that the old
+    /// arbiter and its backup died together, and the stored usage is all that is left.
+    pub fn record(&mut self, stream: u64, mut checkpoint: Checkpoint) -> Checkpoint {
+        let held = self.limits.entry(checkpoint.limit.clone()).or_default();
         if held.shape != checkpoint.shape {
             *held = Held { shape: checkpoint.shape, ..Held::default() };
         }
         let fits =
             |key: &KeyUsage| key.key.len() <= MAX_KEY_BYTES && key.state.len() <= MAX_STATE_BYTES;
         held.omitted = held.omitted.max(checkpoint.omitted);
-        held.keys.extend(checkpoint.keys.into_iter().filter(fits).map(|k| (k.key.clone(), k)));
+        for new in std::mem::take(&mut checkpoint.keys).into_iter().filter(fits) {
+            let lost = held.keys.remove(&new.key).filter(|(old, from)| {
+                *from != stream && (new.expires, new.used) < (old.expires, old.used)
+            });
+            checkpoint.keys.extend(lost.as_ref().map(|(old, _)| old.clone()));
+            held.keys.insert(new.key.clone(), (lost.map_or(new, |(old, _)| old), stream));
+        }
         let share = MAX_BYTES / self.limits.len();
         self.limits.values_mut().for_each(|held| held.shrink_to(share));
+        checkpoint
     }
 
     /// Forgets expired keys, and limits that are no longer in the spec.
     pub fn prune(&mut self, spec: &PolicySpec, now: i64) {
         self.limits.retain(|name, held| {
             let before = held.keys.len();
-            held.keys.retain(|_, key| now < key.expires);
+            held.keys.retain(|_, (key, _)| now < key.expires);
             held.omitted = held.omitted.saturating_sub((before - held.keys.len()) as u64);
             !held.keys.is_empty() && spec.limits.iter().any(|limit| limit.name == *name)
         });
@@ -88,12 +104,12 @@ impl Usage {
 
 impl Held {
     fn shrink_to(&mut self, max_bytes: usize) {
-        let size = |key: &KeyUsage| key.encoded_len() + FRAME_BYTES;
+        let size = |(key, _): &(KeyUsage, u64)| key.encoded_len() + FRAME_BYTES;
         let mut bytes: usize = self.keys.values().map(size).sum();
         if bytes <= max_bytes {
             return;
         }
-        let mut ranked: Vec<_> = self.keys.values().map(|k| (k.used, k.key.clone())).collect();
+        let mut ranked: Vec<_> = self.keys.values().map(|(k, _)| (k.used, k.key.clone())).collect();
         ranked.sort_unstable();
         let mut dropped = 0;
         for (_, key) in ranked {
@@ -132,17 +148,27 @@ mod tests {
     #[test]
     fn each_key_keeps_its_last_value_until_the_shape_changes() {
         let mut usage = Usage::default();
-        usage.record(checkpoint(1, [(1, 10), (2, 20)]));
-        usage.record(checkpoint(1, [(2, 15), (3, 30)]));
+        usage.record(1, checkpoint(1, [(1, 10), (2, 20)]));
+        usage.record(1, checkpoint(1, [(2, 15), (3, 30)]));
         assert_eq!(used(&usage), [10, 15, 30]);
-        usage.record(checkpoint(2, [(3, 1)]));
+        usage.record(1, checkpoint(2, [(3, 1)]));
         assert_eq!(used(&usage), [1]);
+    }
+
+    #[test]
+    fn a_new_arbiter_that_knows_too_little_is_told_the_stored_usage_once() {
+        let mut usage = Usage::default();
+        usage.record(1, checkpoint(1, [(1, 10), (2, 20)]));
+        assert_eq!(usage.record(2, checkpoint(1, [(1, 1), (2, 21)])), checkpoint(1, [(1, 10)]));
+        assert_eq!(used(&usage), [10, 21]);
+        assert_eq!(usage.record(2, checkpoint(1, [(1, 9)])).keys, []);
+        assert_eq!(used(&usage), [9, 21]);
     }
 
     #[test]
     fn an_overflow_keeps_the_most_used_is_counted_and_ends_with_the_window() {
         let mut usage = Usage::default();
-        usage.record(checkpoint(1, (0..40_000).map(|key| (key, key))));
+        usage.record(1, checkpoint(1, (0..40_000).map(|key| (key, key))));
         let kept = used(&usage);
         assert!(usage.encode().len() < 1 << 20);
         assert_eq!(kept, (usage.omitted()..40_000).collect::<Vec<_>>());

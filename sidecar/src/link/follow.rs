@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Context;
 use headgate_proto::control::{Checkpoint, Config, Report};
+use prometheus_client::metrics::gauge::Gauge;
 use prost::Message;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
@@ -26,8 +27,11 @@ const KEYS_PER_REPORT: usize = 5000;
 const MIN_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(3);
 
-pub struct Follower<H> {
-    host: Arc<H>,
+pub struct Follower {
+    host: Arc<dyn Host>,
+    connected: Gauge,
+    /// Set when the sidecar stops.
+    pub last_usage: Arc<OnceLock<Vec<Checkpoint>>>,
     dialer: Dialer,
     cache: Cache,
     /// The policies whose stored usage this process has been given.
@@ -48,9 +52,13 @@ struct Sent {
     checkpointed: Instant,
 }
 
-impl<H: Host> Follower<H> {
-    pub fn new(host: Arc<H>, dialer: Dialer, state_dir: &Path) -> Self {
+impl Follower {
+    pub fn new(host: Arc<dyn Host>, dialer: Dialer, state_dir: &Path) -> Self {
+        let connected = Gauge::default();
+        host.expose(connected.clone());
         Self {
+            connected,
+            last_usage: Arc::default(),
             host,
             dialer,
             cache: Cache::new(state_dir),
@@ -74,6 +82,7 @@ impl<H: Host> Follower<H> {
     /// Returns after `stop`, once the operator has the last report.
     pub async fn run(mut self, stop: CancellationToken) {
         while let Err(error) = self.follow(&stop).await {
+            self.connected.set(0);
             let failure = format!("{error:#}");
             if failure != self.failure {
                 tracing::warn!(error = failure, "no stream to the operator; limits stay in force");
@@ -132,13 +141,15 @@ impl<H: Host> Follower<H> {
         self.restored = config.policies.iter().map(|policy| policy.uid.clone()).collect();
         self.backoff = MIN_BACKOFF;
         self.cache.store(config, &report).await;
+        self.connected.set(1);
         self.configured.cancel();
         sent.report(report).await
     }
 
     /// Usage counted without the stored usage would overwrite it with less.
     fn checkpoints(&self) -> Vec<Checkpoint> {
-        let mut checkpoints = self.host.checkpoints();
+        let mut checkpoints =
+            self.last_usage.get().cloned().unwrap_or_else(|| self.host.checkpoints());
         checkpoints.retain(|checkpoint| self.restored.contains(&checkpoint.policy));
         checkpoints
     }

@@ -6,13 +6,15 @@ mod follow;
 mod staging;
 #[cfg(test)]
 mod tests;
+mod usage;
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use headgate_crds::pod::{STATE_DIR, TOKEN_PATH};
 use headgate_proto::control::{Checkpoint, Config, Report};
+use prometheus_client::metrics::gauge::Gauge;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -48,6 +50,8 @@ pub trait Host: Send + Sync + 'static {
     fn report(&self) -> Report;
     /// The usage of long quotas. Equal while nothing is spent.
     fn checkpoints(&self) -> Vec<Checkpoint>;
+    /// Publishes the link's one metric.
+    fn expose(&self, connected: Gauge);
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -55,30 +59,39 @@ pub trait Host: Send + Sync + 'static {
 pub struct Error(String);
 
 pub struct Link {
+    host: Arc<dyn Host>,
+    last_usage: Arc<OnceLock<Vec<Checkpoint>>>,
     stop: CancellationToken,
     task: AbortOnDropHandle<()>,
 }
 
 impl Link {
     /// Returns once the operator's config is in force, or has been waited for long enough.
-    pub async fn start(settings: Settings, host: Arc<impl Host>) -> Result<Self, Error> {
+    pub async fn start(settings: Settings, host: Arc<dyn Host>) -> Result<Self, Error> {
         let dialer = connect::Dialer::new(&settings)?;
-        let mut follower = follow::Follower::new(host, dialer, &settings.state_dir);
+        let mut follower = follow::Follower::new(host.clone(), dialer, &settings.state_dir);
         let has_resumed = follower.resume().await;
         let (stop, configured) = (CancellationToken::new(), follower.configured.clone());
+        let last_usage = follower.last_usage.clone();
         let task = AbortOnDropHandle::new(tokio::spawn(follower.run(stop.clone())));
         let wait = if has_resumed { RESUME_WAIT } else { FIRST_CONFIG_WAIT };
         if timeout(wait, configured.cancelled()).await.is_err() && !has_resumed {
             tracing::warn!("no config from the operator yet; nothing is limited until it comes");
         }
-        Ok(Self { stop, task })
+        Ok(Self { host, last_usage, stop, task })
     }
 
     /// Sends the last counts and usage, if the operator can be reached in time.
-    pub async fn finish(self) {
+    ///
+    /// The usage is read before this returns, so call it before the limiter hands its keys over:
+    /// the pods that take them may be leaving too.
+    pub fn finish(self) -> impl Future<Output = ()> {
+        self.last_usage.get_or_init(|| self.host.checkpoints());
         self.stop.cancel();
-        if timeout(FINISH_WAIT, self.task).await.is_err() {
-            tracing::warn!("the operator did not confirm the last report");
+        async move {
+            if timeout(FINISH_WAIT, self.task).await.is_err() {
+                tracing::warn!("the operator did not confirm the last report");
+            }
         }
     }
 }

@@ -67,6 +67,8 @@ impl Host for Applied {
     fn checkpoints(&self) -> Vec<Checkpoint> {
         Vec::new()
     }
+
+    fn expose(&self, _: Gauge) {}
 }
 
 #[tokio::test]
@@ -91,4 +93,28 @@ async fn with_no_operator_a_restart_resumes_the_generation_that_was_in_force() {
     let host = Arc::new(Applied::default());
     Link::start(settings, host.clone()).await.unwrap().finish().await;
     assert_eq!(*host.0.lock(), [config(Policy { peers: vec![peer("a")], ..policy("p", 1) })]);
+}
+
+fn real_sidecar() -> &'static crate::Sidecar {
+    let app_port = Box::new(|_: &_| None);
+    crate::Sidecar::start(crate::sidecar::Settings { name: "a".into(), log_refusals: 0, app_port })
+}
+
+#[tokio::test]
+async fn a_sidecar_names_a_field_it_does_not_know_and_keeps_the_last_generation() {
+    let sidecar = real_sidecar();
+    for (generation, extra) in [(1, ""), (2, r#","fromNextRelease":1"#)] {
+        let limits = r#"[{"name":"total","limit":5,"per":"1s"}]"#;
+        let spec = format!(r#"{{"selector":{{}},"limits":{limits}{extra}}}"#);
+        let policy = Policy {
+            namespace: "shop".into(),
+            spec,
+            fingerprint_key: vec![0; 16],
+            ..policy("p", generation)
+        };
+        Host::apply(&sidecar, Config { policies: vec![policy], ..Config::default() });
+    }
+    let report = Host::report(&sidecar).policies.remove(0);
+    assert_eq!((report.generation, report.limits.len()), (1, 1));
+    assert!(report.error.contains("fromNextRelease"), "{}", report.error);
 }
