@@ -4,7 +4,6 @@ use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use bytes::Bytes;
 use http::{Request, Response, StatusCode, request::Parts};
-use hyper::body::Incoming;
 
 use crate::{
     admission::{Admission, Call, Permit},
@@ -23,10 +22,10 @@ const DRY_RUN_BODY_PATIENCE: Duration = Duration::from_millis(50);
 /// Fails only if `forward` does.
 pub async fn serve<F: Future<Output = Result<Response<Body>, BoxError>>>(
     connection: &Connection,
-    request: Request<Incoming>,
+    request: Request<impl Into<Body>>,
     forward: impl FnOnce(Request<Body>) -> F,
 ) -> Result<Response<Body>, BoxError> {
-    let (head, body) = request.map(Body::Incoming).into_parts();
+    let (head, body) = request.map(Into::into).into_parts();
     let port = connection.destination.port;
     let mut admission =
         Admission::new(connection.sidecar, connection.peer, |policy| policy.covers_inbound(port));
