@@ -73,8 +73,8 @@ impl Engine {
     pub async fn decide(&self, charges: &[Charge], may_wait: bool) -> (bool, Readings) {
         let mut readings = Readings::new();
         let outcome = self.with_state(|state, now| {
-            let _ = may_wait;
-            match state.limiter.decide(charges, &mut readings, now) {
+            let decide = if may_wait { Limiter::decide } else { Limiter::decide_without_delay };
+            match decide(&mut state.limiter, charges, &mut readings, now) {
                 Decision::Admit => Ok(true),
                 Decision::Refuse => Ok(false),
                 Decision::Pending(ticket) => {

@@ -63,9 +63,10 @@ async fn measure() {
         at(CUT_AT).await;
         cut(&group.plan.addresses);
         at(CUT_AT + SETTLING).await;
-        let spent = spend(MAJORITY.start, 100).await + spend(MINORITY.start, 100).await;
+        let spent = join_all((0..PODS).map(|pod| spend(pod, 20))).await.into_iter().sum::<usize>();
         assert_eq!(group.metric("headgate_isolated", &[]).await, MINORITY.len() as f64);
-        at(healed_at).await;
+        assert!(start.elapsed().as_secs_f64() < healed_at, "the partition is too short");
+at(healed_at).await;
         run(Command::new("nft").arg("delete table ip partition"));
         (spent, time_to_agree(&group).await)
     };
