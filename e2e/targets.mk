@@ -1,4 +1,4 @@
-.PHONY: image cluster-tools test-cluster demo-cluster bench-cluster lint-e2e
+.PHONY: image cluster-tools test-cluster demo-cluster bench-cluster lint-chart lint-e2e
 
 image: ## Build target/headgate-image.tar (PROFILE=dev is quicker)
 	e2e/build-image
@@ -8,6 +8,15 @@ cluster-tools: ## Install the programs of the throw-away cluster
 
 test-cluster: ## Run the tests on a throw-away Kubernetes cluster
 	e2e/run
+
+demo-cluster: ## Take a limit from dry-run to enforcing on the throw-away cluster
+	e2e/demo
+
+bench-cluster: ## Measure apply-to-enforced on 30 pods, and what the sidecar adds to a pod's start
+	PROFILE=$(or $(PROFILE),release) e2e/run timings:: --ignored --nocapture --test-threads 1
+
+lint-chart:
+	e2e/lint-chart
 
 lint-e2e:
 	cargo clippy --workspace --test cluster --locked -- --deny warnings

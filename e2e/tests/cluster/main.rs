@@ -1,5 +1,10 @@
 //! Headgate on real Kubernetes. `e2e/run` sets the cluster up and runs these.
 #![allow(clippy::unwrap_used)]
 
+mod chart;
+mod egress;
 mod harness;
+mod injection;
 mod policy;
+mod rollout;
+mod timings;

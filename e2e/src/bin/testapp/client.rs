@@ -12,12 +12,15 @@ use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::net::TcpStream;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, interval, sleep, timeout};
+use tokio::time::{Instant, interval, timeout};
 
 type Client = legacy::Client<HttpConnector, Full<Bytes>>;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
+/// Shorter than the 10 s for which proxies that wait for the client are known to stall.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, clap::Args)]
 struct Message {
@@ -29,15 +32,16 @@ struct Message {
     /// Reuse connections
     #[arg(long)]
     keep_alive: bool,
+    /// Send the body as one gRPC message
     #[arg(long)]
-    http2: bool,
+    grpc: bool,
 }
 
 impl Message {
     fn client(&self) -> Client {
         let idle = if self.keep_alive { usize::MAX } else { 0 };
         let mut builder = legacy::Client::builder(TokioExecutor::new());
-        builder.pool_max_idle_per_host(idle).http2_only(self.http2).build_http()
+        builder.pool_max_idle_per_host(idle).http2_only(self.grpc).build_http()
     }
 
     async fn send(&self, client: &Client, url: Uri) -> Reply {
@@ -52,7 +56,12 @@ impl Message {
             let (name, value) = header.split_once(':').context("write NAME:VALUE")?;
             request = request.header(name, value);
         }
-        let request = request.body(self.body.clone().unwrap_or_default().into())?;
+        let mut body = self.body.clone().unwrap_or_default().into_bytes();
+        if self.grpc {
+            request = request.header("content-type", "application/grpc");
+            body = [&[0][..], &u32::try_from(body.len())?.to_be_bytes(), &body].concat();
+        }
+        let request = request.body(body.into())?;
         let (head, body) = client.request(request).await?.into_parts();
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         Ok(Reply {
@@ -137,12 +146,10 @@ impl Load {
 }
 
 pub async fn greeting(address: &str) -> anyhow::Result<()> {
-    let mut stream = BufReader::new(tokio::net::TcpStream::connect(address).await?);
     let mut line = String::new();
-    tokio::select! {
-        read = stream.read_line(&mut line) => drop(read?),
-        () = sleep(TIMEOUT) => {}
-    }
+    let read =
+        async { BufReader::new(TcpStream::connect(address).await?).read_line(&mut line).await };
+    timeout(GREETING_TIMEOUT, read).await??;
     print!("{line}");
     Ok(())
 }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 pub use commands::{Outcome, chart, helm, kubectl, kubectl_with};
 use serde_json::{Value, json};
-pub use traffic::{Background, call, client, load};
+pub use traffic::{Background, Stream, call, client, load};
 
 pub const TESTAPP: &str = "localhost/headgate-testapp:dev";
 /// Generous, as it only passes in full when a test is failing.
@@ -49,6 +49,10 @@ pub fn items(list: &Value) -> &[Value] {
 
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
+}
+
+pub fn has_sidecar(pod: &Value) -> bool {
+    items(&pod["spec"]["initContainers"]).iter().any(|each| each["name"] == "headgate-sidecar")
 }
 
 /// A namespace that opted in to injection. A failing test prints its state before it goes.
@@ -134,6 +138,20 @@ impl Test {
 
     pub fn wait_for_rollout(&self, name: &str) {
         self.kubectl(&format!("rollout status deployment/{name} --timeout 150s")).ok();
+    }
+
+    /// Creates one [`pod`], and returns it once it is ready.
+    pub fn run(&self, pod: &Value) -> Value {
+        let name = text(&pod["metadata"]["name"]);
+        self.apply(pod);
+        self.kubectl(&format!("wait pod/{name} --for condition=Ready --timeout 90s")).ok();
+        self.get(&format!("pod {name}"))
+    }
+
+    /// Puts a pod through admission without storing it. The output is the admitted pod.
+    pub fn admit(&self, pod: &Value) -> Outcome {
+        let create = ["create", "--dry-run=server", "--output=json", "--filename=-"];
+        kubectl_with(&[&["--namespace", &self.namespace][..], &create].concat(), &pod.to_string())
     }
 
     /// Uses the greeting port, so that no limit counts it.

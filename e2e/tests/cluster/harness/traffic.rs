@@ -2,10 +2,12 @@
 
 use std::io::{BufRead, BufReader, Lines};
 use std::process::{Child, ChildStdout};
+use std::thread::JoinHandle;
 
 use headgate_e2e::{Reply, Tally};
 
 use super::commands::{Outcome, command, kubectl_with};
+use super::{ensure, eventually};
 
 const EXEC: [&str; 7] = [
     "--namespace",
@@ -32,6 +34,26 @@ pub fn call(args: &str) -> Reply {
 #[track_caller]
 pub fn load(args: &str) -> Tally {
     without_failures(client(&words("load", args)).json())
+}
+
+/// A reply that takes 20 s to arrive.
+pub struct Stream(JoinHandle<Reply>);
+
+impl Stream {
+    /// Returns once the pod at this `http://IP:PORT` has begun its reply.
+    pub fn start(pod: &str) -> Self {
+        let url = format!("{pod}/stream?20");
+        let stream = Self(std::thread::spawn(move || call(&url)));
+        let hits = || call(&format!("{pod}/hits")).body;
+        eventually("the stream to begin", || ensure(hits(), |hits| hits.contains("/stream")));
+        stream
+    }
+
+    #[track_caller]
+    pub fn assert_whole(self) {
+        let reply = self.0.join().unwrap();
+        assert_eq!((reply.status, reply.body.lines().count()), (200, 20), "{reply:?}");
+    }
 }
 
 /// A load that runs until it is stopped, or dropped.
