@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+#!/usr/bin/env bash
 # Sourced by e2e/run and e2e/demo. Builds the images, loads them into a cluster and starts the
 # client pod. Then `inside COMMAND...` runs kubectl or helm on that cluster, and $work is a folder
 # that goes at exit.
