@@ -3,5 +3,6 @@
 mod group;
 mod load;
 mod measure;
+mod monitoring;
 mod sharing;
 mod strangers;

@@ -66,7 +66,7 @@ async fn measure() {
         let spent = join_all((0..PODS).map(|pod| spend(pod, 20))).await.into_iter().sum::<usize>();
         assert_eq!(group.metric("headgate_isolated", &[]).await, MINORITY.len() as f64);
         assert!(start.elapsed().as_secs_f64() < healed_at, "the partition is too short");
-at(healed_at).await;
+        at(healed_at).await;
         run(Command::new("nft").arg("delete table ip partition"));
         (spent, time_to_agree(&group).await)
     };
