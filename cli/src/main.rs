@@ -4,9 +4,15 @@
 mod check;
 mod client;
 mod demo;
+mod explain;
+mod import;
 mod input;
+mod kubectl;
 mod output;
 mod plugin;
+mod replay;
+mod request;
+mod top;
 
 use std::{io, process::ExitCode};
 
@@ -33,6 +39,15 @@ enum Command {
     Demo(demo::Args),
     /// Validate policies as the operator does, offline
     Check(check::Args),
+    /// Tell which limits a request meets, under which key, and why the others do not apply
+    Explain(explain::Args),
+    /// Run an access log through the limiter, and suggest limits
+    Replay(replay::Args),
+    /// Watch limits, the busiest keys and peers' health
+    Top(top::Args),
+    /// Turn another rate limiter's config into policies
+    #[command(subcommand)]
+    Import(import::Source),
     /// Print a completion script for a shell
     Completion { shell: clap_complete::Shell },
     /// Make `kubectl headgate` work, completion included
@@ -68,6 +83,10 @@ fn run() -> anyhow::Result<ExitCode> {
     match Cli::from_arg_matches(&grammar.get_matches())?.command {
         Command::Demo(args) => until_interrupted(demo::run(args)),
         Command::Check(args) => check::run(&args),
+        Command::Explain(args) => explain::run(&args),
+        Command::Replay(args) => replay::run(&args),
+        Command::Top(args) => until_interrupted(top::run(&args, args.question()?)),
+        Command::Import(import::Source::Envoy(args)) => import::run(&args),
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "headgate", &mut script);

@@ -88,13 +88,19 @@ fn findings(step: &Step, total: Counts, share_of_limit: f64) -> Vec<String> {
     let share = style(format!("{:.1}% of the limit", 100.0 * share_of_limit)).bold();
     let finding = match (step.mode, step.spread) {
         (Mode::DryRun, _) => format!(
-            "{} refused. Enforcing would have refused {}.",
-            counted(total.refused, "request"),
+            "{} was refused. Enforcing would have refused {}.",
+            if total.refused == 0 {
+                "Nothing".into()
+            } else {
+                percent(total.refused, total.offered())
+            },
             style(percent(total.would_refuse, total.offered())).bold(),
         ),
-        (_, Spread::Even) => format!("Together the pods admitted {share}. The rest got 429."),
+        (_, Spread::Even) => {
+            format!("Together the pods admitted {share}, and answered the rest with 429.")
+        }
         (_, Spread::OnePod) => {
-            format!("pod-1 alone admitted {share}: idle pods hold none of it back.")
+            format!("pod-1 alone admitted {share}, not just its third.")
         }
     };
     let failures = (total.failed > 0).then(|| {

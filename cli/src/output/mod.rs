@@ -2,10 +2,14 @@
 
 mod table;
 
-use std::io::{self, Write};
+use std::{
+    fmt::Display,
+    io::{self, Write},
+};
 
 use clap::ValueEnum;
 use console::{Term, style, truncate_str};
+use headgate_crds::{Quantity, Unit};
 use serde::Serialize;
 
 pub use self::table::{Cell, Table};
@@ -86,6 +90,19 @@ fn is_unsafe(c: char) -> bool {
 /// A whole number with its thousands marked.
 pub fn grouped(number: u64) -> String {
     indicatif::HumanCount(number).to_string()
+}
+
+pub fn quantity(amount: Quantity) -> String {
+    if amount.is_whole() { grouped(amount.whole()) } else { amount.to_string() }
+}
+
+/// A limit's size, such as `100 per 1s`, `2,000 Tokens per 1m` or `8 at once`.
+pub fn amount(limit: Quantity, unit: Unit, per: Option<impl Display>) -> String {
+    match (quantity(limit), per) {
+        (limit, None) => format!("{limit} at once"),
+        (limit, Some(per)) if unit == Unit::Requests => format!("{limit} per {per}"),
+        (limit, Some(per)) => format!("{limit} {unit:?} per {per}"),
+    }
 }
 
 /// Such as `1 pod` or `2,000 pods`.

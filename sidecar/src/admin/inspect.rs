@@ -157,6 +157,6 @@ fn limit_state(
         would_refuse: stats.would_refuse,
         busiest_keys: busiest.iter().map(|usage| state(usage.key, Some(*usage))).collect(),
         asked_key: asked
-            .map(|key| state(key, busiest.iter().find(|usage| usage.key == key).copied())),
+            .map(|key| state(key, engine.read(|limiter, now| limiter.key_usage(id, key, now)))),
     }
 }

@@ -1,0 +1,197 @@
+//! Judges an HTTP request.
+//!
+//! The verdict is always the sidecar's own rule. The reasons come from trying the parts of that
+//! rule one at a time, each as a limit of its own.
+
+use headgate_crds::{KeySource, Limit, Match, PolicySpec, Port};
+use headgate_rules::{Buckets, Policy, Request, Rule, SHARED_KEY, Skip, Source, View};
+use serde_json::Value;
+
+use super::{
+    Candidate,
+    http_call::Call,
+    report::{KeyPart, Verdict, Verdicts},
+};
+use crate::{output, request::source_name};
+
+struct Judge<'a> {
+    candidate: &'a Candidate,
+    /// The policy without its limits.
+    bare: PolicySpec,
+    request: Request<'a>,
+    claims: Option<&'a Value>,
+}
+
+pub fn judge(
+    call: &Call,
+    candidate: &Candidate,
+    notes: &mut Vec<String>,
+) -> anyhow::Result<Verdicts> {
+    let (name, spec) = (&candidate.manifest.name, &candidate.manifest.spec);
+    if let Some(reason) = other_traffic(call, spec) {
+        return Ok(Err(reason));
+    }
+    let first_target = spec.egress.iter().flat_map(|egress| &egress.targets).next();
+    let judge = Judge {
+        candidate,
+        bare: PolicySpec { limits: Vec::new(), ..spec.clone() },
+        request: Request {
+            body: &call.body,
+            model: call.model.as_deref(),
+            target: call.target.as_deref().or(first_target.map(|target| target.name.as_str())),
+            ..Request::new(&call.head, call.peer)
+        },
+        claims: call.claims.as_ref().filter(|_| spec.jwt.is_some()),
+    };
+    let policy = judge.compile(spec.limits.clone())?;
+    let view = judge.view(&policy);
+    let verdicts = policy.own_rules().iter().map(|rule| judge.verdict(rule, &view));
+    let verdicts = verdicts.collect::<anyhow::Result<_>>()?;
+
+    let mut note = |text: String| notes.push(format!("{name}: {text}."));
+    if judge.claims.is_some() {
+        note("the token is taken as valid; a sidecar verifies it first".into());
+    }
+    if !spec.consumers.is_empty() {
+        let consumer = view.consumer().map(|it| format!("the consumer {}", it.name));
+        note(format!("the caller is {}", consumer.unwrap_or("no known consumer".into())));
+    }
+    if view.ignored_forwarding() {
+        note(format!("X-Forwarded-For is ignored, as {} is not a trusted proxy", call.peer));
+    }
+    if call.port.is_none() && !spec.ports.is_empty() {
+        note(format!("it covers only the ports {}", ports(spec)));
+    }
+    if let Some(tier) = policy.tier(&view) {
+        note(format!("its shedding tier is {}, shed at {}%", tier.name, tier.shed_at_percent));
+    }
+    Ok(Ok(verdicts))
+}
+
+/// What the policy is for, if that is not this call.
+fn other_traffic(call: &Call, spec: &PolicySpec) -> Option<String> {
+    let egress = spec.egress.as_ref().map(|egress| &egress.name);
+    match egress {
+        _ if spec.envoy.is_some() => Some("it is for Envoy's calls; use --descriptor".into()),
+        Some(name) if egress != call.egress.as_ref() => {
+            Some(format!("it is for calls out, to http://127.0.0.1:4740/{name}/"))
+        }
+        None if call.egress.is_some() => Some("it is for calls into the pod".into()),
+        _ => (call.port.as_ref())
+            .filter(|port| !spec.ports.is_empty() && !spec.ports.contains(port))
+            .map(|_| format!("it is for the ports {}", ports(spec))),
+    }
+}
+
+fn ports(spec: &PolicySpec) -> String {
+    spec.ports.iter().map(Port::to_string).collect::<Vec<_>>().join(", ")
+}
+
+impl Judge<'_> {
+    fn verdict(&self, rule: &Rule, view: &View<'_>) -> anyhow::Result<Verdict> {
+        let limit = &rule.limit;
+        let reasons = match rule.test(view) {
+            Ok(buckets) => return self.charged(rule, &buckets),
+            Err(Skip::Unmatched(_)) => self.misses(&limit.matches)?,
+            Err(Skip::Excepted) => self.exceptions(&limit.except)?,
+            Err(Skip::Unlabelled) => vec!["the consumer lacks the label that is the key".into()],
+            Err(Skip::OtherTarget) => {
+                vec![format!("it is for the targets {}; use --target", limit.targets.join(", "))]
+            }
+        };
+        Ok(Verdict { reasons, ..Verdict::default() })
+    }
+
+    fn charged(&self, rule: &Rule, buckets: &Buckets) -> anyhow::Result<Verdict> {
+        let key = rule.limit.key.iter().map(|source| self.key_part(source));
+        let mut verdict = Verdict::applies(rule, buckets[0], key.collect::<anyhow::Result<_>>()?);
+        let remarks = [
+            (
+                verdict.key.iter().any(|part| !part.present),
+                "all requests that lack their key share one bucket",
+            ),
+            (
+                buckets.len() > 1,
+                "the key is sent with several values, so the first, the last and the shared bucket are all charged",
+            ),
+            (
+                rule.limit.charge_on.is_some(),
+                "the charge is given back unless the reply is in chargeOn",
+            ),
+        ];
+        verdict.reasons.extend(remarks.iter().filter(|it| it.0).map(|it| it.1.to_owned()));
+        if rule.limit.cost.is_some() {
+            verdict.reasons.push(format!("each request takes {}", output::grouped(rule.cost)));
+        }
+        Ok(verdict)
+    }
+
+    /// The first source of the `orElse` chain that the request has.
+    fn key_part(&self, first: &KeySource) -> anyhow::Result<KeyPart> {
+        for source in first.chain() {
+            let key = vec![KeySource { or_else: None, ..source.clone() }];
+            let policy = self.compile(vec![Limit { key, ..Limit::default() }])?;
+            let (rule, view) = (&policy.rules[0], self.view(&policy));
+            if rule.test(&view).is_ok_and(|buckets| buckets[0] != SHARED_KEY) {
+                let value = rule.describe_key(&view);
+                return Ok(KeyPart { source: source_name(source), present: true, value });
+            }
+        }
+        let source = first.chain().map(source_name).collect::<Vec<_>>().join(" or ");
+        Ok(KeyPart { source, present: false, value: None })
+    }
+
+    /// For each entry, the first field that does not fit.
+    fn misses(&self, entries: &[Match]) -> anyhow::Result<Vec<String>> {
+        let mut reasons = Vec::new();
+        for (index, entry) in entries.iter().enumerate() {
+            let alone = Limit { matches: vec![entry.clone()], ..Limit::default() };
+            if let Err(Skip::Unmatched(field)) = self.test(alone)? {
+                let wanted = &serde_json::to_value(entry)?[field];
+                reasons.push(format!("match[{index}] needs {field}: {}", flow_style(wanted)));
+            }
+        }
+        Ok(reasons)
+    }
+
+    fn exceptions(&self, entries: &[Match]) -> anyhow::Result<Vec<String>> {
+        let mut reasons = Vec::new();
+        for (index, entry) in entries.iter().enumerate() {
+            if self.test(Limit { except: vec![entry.clone()], ..Limit::default() })?.is_err() {
+                let entry = flow_style(&serde_json::to_value(entry)?);
+                reasons.push(format!("except[{index}] fits: {entry}"));
+            }
+        }
+        Ok(reasons)
+    }
+
+    fn test(&self, limit: Limit) -> anyhow::Result<Result<Buckets, Skip>> {
+        let policy = self.compile(vec![limit])?;
+        Ok(policy.rules[0].test(&self.view(&policy)))
+    }
+
+    fn compile(&self, limits: Vec<Limit>) -> Result<Policy, headgate_rules::Error> {
+        let spec = PolicySpec { limits, ..self.bare.clone() };
+        Policy::new(Source { spec, pod: self.candidate.pod.clone(), ..Source::default() })
+    }
+
+    fn view<'a>(&'a self, policy: &'a Policy) -> View<'a> {
+        View::new(policy, &self.request, self.claims)
+    }
+}
+
+/// Part of a policy, much as its author would write it on one line.
+fn flow_style(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Array(items) => {
+            format!("[{}]", items.iter().map(flow_style).collect::<Vec<_>>().join(", "))
+        }
+        Value::Object(fields) => {
+            let fields =
+                fields.iter().map(|(name, value)| format!("{name}: {}", flow_style(value)));
+            format!("{{{}}}", fields.collect::<Vec<_>>().join(", "))
+        }
+        other => other.to_string(),
+    }
+}

@@ -1,0 +1,37 @@
+//! What `explain` and `replay` both need in order to judge a request away from a sidecar.
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use headgate_crds::{KeySource, PolicySpec};
+use headgate_rules::bearer_tokens;
+use http::HeaderMap;
+use serde_json::Value;
+
+/// The claims of the request's bearer token, with no check of its signature or age.
+pub fn unverified_claims(headers: &HeaderMap) -> Option<Value> {
+    let payload = bearer_tokens(headers).next()?.split(|byte| *byte == b'.').nth(1)?;
+    serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(payload).ok()?).ok()
+}
+
+/// Makes every key of the policy show its value.
+pub fn reveal_keys(spec: &mut PolicySpec) {
+    for limit in &mut spec.limits {
+        limit.descriptor.iter_mut().for_each(|entry| entry.reveal = true);
+        for first in &mut limit.key {
+            let mut next = Some(first);
+            while let Some(source) = next {
+                source.reveal = true;
+                next = source.or_else.as_deref_mut();
+            }
+        }
+    }
+}
+
+/// Such as `header x-api-key` or `ClientIP`. It leaves out `orElse`.
+pub fn source_name(source: &KeySource) -> String {
+    let alone = KeySource { or_else: None, reveal: false, ..source.clone() };
+    let fields = serde_json::to_value(alone).unwrap_or_default();
+    match fields.as_object().and_then(|fields| fields.iter().next()) {
+        Some((field, Value::String(name))) if field != "from" => format!("{field} {name}"),
+        other => other.and_then(|(_, name)| name.as_str()).unwrap_or_default().into(),
+    }
+}

@@ -1,0 +1,143 @@
+//! `headgate top`: limits, busiest keys and peers' health, as the sidecars see them now.
+
+mod screen;
+mod sidecars;
+mod summary;
+
+use std::{
+    io::{self, IsTerminal, Read},
+    process::ExitCode,
+};
+
+use anyhow::{Context, bail, ensure};
+use console::Term;
+use headgate_crds::Period;
+use headgate_sidecar::inspect::{MAX_KEYS, Question};
+use tokio::time::sleep;
+
+use self::{sidecars::Sidecars, summary::Summary};
+use crate::{
+    kubectl::Kubectl,
+    output::{self, Live, Output},
+};
+
+const MAX_KEY_BYTES: u64 = 32 * 1024;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "On a terminal it keeps running; in a pipe it prints once. It needs permission to \
+list pods and to create pods/portforward. Printing once, it exits with 1 if a sidecar did not answer.
+
+Examples:
+  headgate top -n shop
+  headgate top api --key-stdin < api-key.txt
+  headgate top --admin 127.0.0.1:4741 -o json"
+)]
+pub struct Args {
+    /// Only this policy
+    policy: Option<String>,
+    /// Only the pods with these labels, such as app=api
+    #[arg(short = 'l', long)]
+    selector: Option<String>,
+    /// The pods of every namespace
+    #[arg(short = 'A', long)]
+    all_namespaces: bool,
+    /// Ask at most this many pods. Each takes one `kubectl port-forward`
+    #[arg(long, value_name = "COUNT", default_value_t = 30, value_parser = clap::value_parser!(u16).range(1..))]
+    max_pods: u16,
+    /// In place of a cluster: a sidecar's --admin address, on loopback. Repeat it for each
+    #[arg(long, value_name = "ADDR", value_delimiter = ',', conflicts_with_all = ["Kubectl", "selector", "all_namespaces"])]
+    admin: Vec<String>,
+    /// Show this key's fingerprint and what it has left. Repeat it for a key of several parts
+    #[arg(long, value_name = "VALUE", allow_hyphen_values = true)]
+    key: Vec<String>,
+    /// Read the key from standard input, a part a line; on a terminal, without echo
+    #[arg(long, conflicts_with = "key")]
+    key_stdin: bool,
+    /// How many keys to list for each limit
+    #[arg(long, value_name = "COUNT", default_value_t = 5, value_parser = clap::value_parser!(u8).range(..=MAX_KEYS as i64))]
+    keys: u8,
+    /// The time between readings, over which rates are measured
+    #[arg(long, value_name = "DURATION", default_value = "1s")]
+    interval: Period,
+    /// Print once, even on a terminal
+    #[arg(long, conflicts_with = "watch")]
+    once: bool,
+    /// Keep printing, even in a pipe
+    #[arg(short, long)]
+    watch: bool,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    kubectl: Kubectl,
+}
+
+impl Args {
+    /// May wait for the user to type.
+    pub fn question(&self) -> anyhow::Result<Question> {
+        let key = if self.key_stdin { read_key()? } else { self.key.clone() };
+        ensure!(!self.key_stdin || !key.is_empty(), "standard input holds no key");
+        Ok(Question { policy: self.policy.clone(), busiest_keys: self.keys.into(), key })
+    }
+}
+
+pub async fn run(args: &Args, question: Question) -> anyhow::Result<ExitCode> {
+    let mut sidecars = Sidecars::find(args).await?;
+    let mut before = sidecars.ask(&question).await;
+    let first = Summary::of(&before, &before, &question);
+    if first.sidecars == 0 {
+        let causes = first.unreachable.iter().map(|it| format!("{}: {}", it.sidecar, it.error));
+        bail!("{}", causes.collect::<Vec<_>>().join("\n"));
+    }
+    if let Some(name) = args.policy.as_ref().filter(|_| first.policies.is_empty()) {
+        bail!(
+            "no sidecar that answered has a policy named {name:?}; `headgate top` lists them all"
+        );
+    }
+    let parts = question.key.len() as u64;
+    ensure!(
+        parts == 0 || first.limits().any(|(_, limit)| limit.asked_key.is_some()),
+        "no limit has a key of {}; give one value for each source of the limit's key",
+        output::counted(parts, "part")
+    );
+
+    let mut live = Live::new().filter(|_| args.output.is_text() && !args.once);
+    loop {
+        sleep(args.interval.nominal()).await;
+        let now = sidecars.ask(&question).await;
+        let summary = Summary::of(&now, &before, &question);
+        match &mut live {
+            Some(live) => live.draw(&screen::lines(&summary))?,
+            None => args.output.print(&summary, screen::lines)?,
+        }
+        if live.is_none() && !args.watch {
+            return Ok(crate::answer(summary.unreachable.is_empty()));
+        }
+        before = now;
+        sidecars.refresh().await;
+    }
+}
+
+fn read_key() -> anyhow::Result<Vec<String>> {
+    let mut parts = Vec::new();
+    if io::stdin().is_terminal() {
+        let terminal = Term::stderr();
+        loop {
+            terminal.write_str(if parts.is_empty() { "Key: " } else { "Next part, or Enter: " })?;
+            match terminal.read_secure_line()? {
+                part if part.is_empty() => break,
+                part => parts.push(part),
+            }
+        }
+    } else {
+        let text = io::read_to_string(io::stdin().take(MAX_KEY_BYTES + 1))
+            .context("cannot read the key")?;
+        ensure!(text.len() as u64 <= MAX_KEY_BYTES, "the key is over {MAX_KEY_BYTES} bytes long");
+        parts.extend(text.trim_start_matches('\u{feff}').lines().map(String::from));
+    }
+    Ok(parts
+        .iter()
+        .map(|part| part.trim().into())
+        .filter(|part: &String| !part.is_empty())
+        .collect())
+}
