@@ -9,8 +9,7 @@ use std::ffi::CStr;
 use headgate_crds::pod::{EGRESS_PORT, ENVOY_PORT, INBOUND_PORT};
 use netlink_bindings::{
     nftables::{
-        Chained, CmpOps, FibFlags, FibResult, MetaKeys, Nfgenmsg, PayloadBase, PushExprListAttrs,
-        Registers,
+        Chained, CmpOps, FibFlags, MetaKeys, Nfgenmsg, PayloadBase, PushExprListAttrs, Registers,
     },
     traits::Pusher,
     utils::{finalize_nested_header, push_header, push_nested_header},
@@ -29,6 +28,8 @@ const NF_IP_PRI_NAT_DST: i32 = -100;
 const LOOPBACK_IFINDEX: u32 = 1;
 const IPPROTO_TCP: u8 = 6;
 const RTN_LOCAL: u32 = 2;
+/// The bindings' `FibResult` is off by one.
+const NFT_FIB_RESULT_ADDRTYPE: u32 = 3;
 const NFTA_EXPR_DATA: u16 = 2;
 const NFTA_REDIR_REG_PROTO_MIN: u16 = 1;
 
@@ -77,7 +78,7 @@ fn rule<P: Pusher>(mut rule: PushExprListAttrs<P>, skip_ports: &[u16]) {
 
     // A pod that routes for others, such as a VPN, keeps doing so.
     let address_type = rule.nested_elem().nested_data_fib().push_dreg(REGISTER);
-    let address_type = address_type.push_result(FibResult::Addrtype as u32);
+    let address_type = address_type.push_result(NFT_FIB_RESULT_ADDRTYPE);
     rule = address_type.push_flags(FibFlags::Daddr as u32).end_nested().end_nested();
     rule = compare(rule, CmpOps::Eq, &RTN_LOCAL.to_ne_bytes());
 
