@@ -127,7 +127,7 @@ impl Fleet {
             // A sidecar's last report may come after its pod has gone.
             let has_left = index.pod(pod).is_none() && tally.acks.contains_key(pod);
             if entry.selected.contains_key(pod) || has_left {
-                tally.acks.insert(pod.clone(), policy.into());
+                tally.acks.insert(pod.clone(), Ack::new(policy, tally.acks.get(pod), now()));
                 policy.limits.iter().for_each(|l| tally.ledger.record(pod, report.boot_id, l));
                 tally.writer.iter().for_each(|writer| writer.notify_one());
                 acknowledged.push(entry.policy.key.uid.clone());

@@ -28,18 +28,22 @@ pub struct Ack {
     pub generation: i64,
     error: String,
     silent_peers: Vec<String>,
+    /// When the sidecar last heard all its peers, or first reported.
+    last_synced: Timestamp,
     untrusted_forwards: u64,
     tls_ports: Vec<u32>,
 }
 
-impl From<&PolicyReport> for Ack {
-    fn from(report: &PolicyReport) -> Self {
+impl Ack {
+    pub fn new(report: &PolicyReport, previous: Option<&Self>, now: Timestamp) -> Self {
+        let unsynced = previous.filter(|previous| !previous.silent_peers.is_empty());
         let traffic = report.traffic.as_ref();
         let tls_ports = traffic.iter().flat_map(|traffic| &traffic.tls_ports);
         Self {
             generation: report.generation,
             error: short(&report.error),
             silent_peers: report.silent_peers.iter().take(MAX_LISTED).map(|s| short(s)).collect(),
+            last_synced: unsynced.map_or(now, |previous| previous.last_synced),
             untrusted_forwards: traffic.map_or(0, |traffic| traffic.untrusted_forwards),
             tls_ports: tls_ports.take(MAX_LISTED).copied().collect(),
         }

@@ -10,10 +10,16 @@ use crate::text::some_of;
 
 const AWAITING_SIDECARS: &str = "AwaitingSidecars";
 const NOT_REPORTING: &str = "NotReporting";
+const CONNECTING: &str = "Connecting";
+/// How long new peers may take to hear each other.
+const CONNECT_SECONDS: i64 = 5;
 
-/// Whether some sidecar has yet to report.
+/// Whether some sidecar has yet to report, or to meet its peers.
 pub fn is_awaiting_sidecars(status: &PolicyStatus) -> bool {
-    status.conditions.iter().any(|c| [AWAITING_SIDECARS, NOT_REPORTING].contains(&&*c.reason))
+    status
+        .conditions
+        .iter()
+        .any(|c| [AWAITING_SIDECARS, NOT_REPORTING, CONNECTING].contains(&&*c.reason))
 }
 
 /// The selected running pods, in order of name.
@@ -80,7 +86,7 @@ impl<'a> Running<'a> {
         if sidecars.is_empty() || self.facts.entry.in_force().is_none() {
             return Verdict(None, "NoSidecars", "no running sidecar has this policy".into());
         }
-        let (mut deaf, mut quiet) = (Vec::new(), Vec::new());
+        let (mut deaf, mut quiet, mut is_connecting) = (Vec::new(), Vec::new(), false);
         for (pod, ack) in &sidecars {
             let Some(ack) = ack.filter(|_| (self.facts.is_reporting)(&pod.key.uid)) else {
                 quiet.push(&pod.key);
@@ -90,7 +96,12 @@ impl<'a> Running<'a> {
             let selected = &self.facts.entry.selected;
             let silent = ack.silent_peers.iter().filter_map(|uid| selected.get(uid.as_str()));
             let mut silent = silent.filter(|peer| peer.is_running).map(|peer| &peer.key).peekable();
-            if silent.peek().is_some() {
+            if silent.peek().is_none() {
+                continue;
+            }
+            if self.facts.now.duration_since(ack.last_synced).as_secs() < CONNECT_SECONDS {
+                is_connecting = true;
+            } else {
                 deaf.push(format!("{} does not hear {}", pod.key, some_of(silent, ", ")));
             }
         }
@@ -101,6 +112,8 @@ impl<'a> Running<'a> {
             let advice = "check the sidecar's log, and that it can reach the operator's port 4744";
             let message = format!("no report from {}; {advice}", some_of(quiet, ", "));
             Verdict(None, NOT_REPORTING, message)
+        } else if is_connecting {
+            Verdict(None, CONNECTING, "some sidecars do not hear all their peers yet".into())
         } else {
             let message = format!("{0} of {0} sidecars hear their peers", sidecars.len());
             Verdict(Some(true), "Synced", message)

@@ -158,9 +158,15 @@ fn a_service_that_targets_a_port_by_number_is_named_if_the_policy_covers_that_po
 }
 
 #[test]
-fn only_a_running_peers_silence_unsyncs() {
+fn only_the_lasting_silence_of_a_running_peer_unsyncs() {
     let mut world = World::new(json!({}));
-    world.ack("a").silent_peers = vec!["c".into()];
+    let report =
+        PolicyReport { generation: 1, silent_peers: vec!["c".into()], ..Default::default() };
+    for _ in 0..2 {
+        *world.ack("a") = Ack::new(&report, world.acks.get("a"), world.now);
+        world.expect("Synced", "Unknown Connecting");
+        world.now += jiff::SignedDuration::from_secs(3);
+    }
     world.expect("Synced", "False PeersSilent: shop/a does not hear shop/c");
     world.index.add(Pod { is_running: false, ..pod("shop", "c") });
     world.expect("Synced", "True");
