@@ -1,5 +1,6 @@
 //! The reply to Envoy.
 
+use headgate_crds::Period;
 use headgate_limiter::Refusal as Cause;
 use headgate_proto::envoy::{
     Duration, HeaderValue, RateLimitResponse, Unit,
@@ -7,11 +8,18 @@ use headgate_proto::envoy::{
 };
 use http::HeaderMap;
 
-use super::{Buckets, overrides::UNITS};
+use super::{
+    Buckets,
+    overrides::{UNITS, every},
+};
 use crate::{
     admission::{Entry, HeaderStyles, Refusal},
     body::Body,
 };
+
+/// A month and a year as envoyproxy/ratelimit counts them, and so as its imported configs do.
+const IMPORTED_UNITS: [(Unit, Period); 2] =
+    [(Unit::Month, every(30 * 86_400)), (Unit::Year, every(365 * 86_400))];
 
 /// One status for each descriptor, from the enforcing limit that is broken or has least left.
 pub(super) fn statuses(descriptors: usize, buckets: [&Buckets; 2]) -> Vec<DescriptorStatus> {
@@ -30,8 +38,8 @@ pub(super) fn statuses(descriptors: usize, buckets: [&Buckets; 2]) -> Vec<Descri
 
 fn status(entry: &Entry) -> DescriptorStatus {
     let (rule, reading) = (entry.rule(), entry.reading);
-    let unit = UNITS
-        .iter()
+    let mut units = UNITS.iter().chain(&IMPORTED_UNITS);
+    let unit = units
         .find(|(_, per)| Some(*per) == rule.limit.per)
         .map_or(Unit::Unknown, |(unit, _)| *unit);
     let reset = match reading.refusal {

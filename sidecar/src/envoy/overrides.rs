@@ -11,7 +11,7 @@ use headgate_proto::envoy::{RateLimitDescriptor, Unit};
 
 use crate::{admission::Entry, config::Policy};
 
-const fn every(seconds: u64) -> Period {
+pub(super) const fn every(seconds: u64) -> Period {
     Period::Fixed(crds::Duration(Duration::from_secs(seconds)))
 }
 
