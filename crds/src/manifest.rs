@@ -172,14 +172,7 @@ fn policy(object: &Value) -> Result<Option<Manifest>, Vec<Problem>> {
         let fix = "use lower-case letters, digits, '-' and '.'";
         problems.push(Problem::new("metadata.name", format_args!("{name:?} is not a name; {fix}")));
     }
-    let known = ["apiVersion", "kind", "metadata", "spec", "status"];
-    let strays = object.as_object().into_iter().flat_map(|fields| fields.keys());
-    for stray in strays.filter(|field| !known.contains(&field.as_str())) {
-        problems.push(Problem::new(
-            stray,
-            "is not a field of the resource; indent it under spec or metadata",
-        ));
-    }
+    problems.extend(stray_fields(object));
     let Some(kind) = kind else {
         let fix = "use RateLimitPolicy or ClusterRateLimitPolicy";
         problems.push(Problem::new("kind", format_args!("{kind_name:?} is unknown; {fix}")));
@@ -194,4 +187,13 @@ fn policy(object: &Value) -> Result<Option<Manifest>, Vec<Problem>> {
         Ok(_) => Err(problems),
         Err(more) => Err([problems, more.0].concat()),
     }
+}
+
+/// Fields beside `spec` that belong elsewhere. Ignoring a mis-indented `mode: DryRun` would enforce.
+pub fn stray_fields(object: &Value) -> Vec<Problem> {
+    let known = ["apiVersion", "kind", "metadata", "spec", "status"];
+    let fields = object.as_object().into_iter().flat_map(|fields| fields.keys());
+    let fix = "is not a field of the resource; indent it under spec or metadata";
+    let strays = fields.filter(|field| !known.contains(&field.as_str()));
+    strays.take(20).map(|stray| Problem::new(stray, fix)).collect()
 }
