@@ -14,7 +14,7 @@ mod replay;
 mod request;
 mod top;
 
-use std::{io, process::ExitCode};
+use std::{env, io, process::ExitCode};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
@@ -52,9 +52,6 @@ enum Command {
     Completion { shell: clap_complete::Shell },
     /// Make `kubectl headgate` work, completion included
     InstallPlugin(plugin::Args),
-    /// One of the demo's pods
-    #[command(hide = true)]
-    DemoSidecar(Box<headgate_sidecar::Args>),
 }
 
 /// The code of a command that ran, and whose answer is yes or no.
@@ -74,6 +71,10 @@ fn main() -> ExitCode {
 }
 
 fn run() -> anyhow::Result<ExitCode> {
+    // Not part of the grammar, or shells would offer it.
+    if env::args_os().nth(1).is_some_and(|word| word == demo::SIDECAR_COMMAND) {
+        return Ok(demo::run_sidecar(Parser::parse_from(env::args_os().skip(1))));
+    }
     let mut grammar = Cli::command();
     match plugin::called_as().as_str() {
         plugin::COMPLETER => return plugin::complete(grammar),
@@ -94,7 +95,6 @@ fn run() -> anyhow::Result<ExitCode> {
             Ok(ExitCode::SUCCESS)
         }
         Command::InstallPlugin(args) => plugin::install(&args),
-        Command::DemoSidecar(args) => Ok(demo::run_sidecar(*args)),
     }
 }
 

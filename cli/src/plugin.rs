@@ -70,7 +70,7 @@ fn candidates(command: &Command, previous: &str, start: &str) -> Vec<String> {
     let values = |arg: &Arg| -> Vec<String> {
         arg.get_possible_values().iter().map(|value| value.get_name().into()).collect()
     };
-    let mut flags = command.get_arguments().filter(|flag| !flag.is_hide_set());
+    let mut flags = command.get_arguments();
     if start.starts_with('-') {
         return flags.filter_map(long).collect();
     }
@@ -78,7 +78,6 @@ fn candidates(command: &Command, previous: &str, start: &str) -> Vec<String> {
     if let Some(flag) = flags.find(|flag| flag.get_action().takes_values() && is_previous(flag)) {
         return values(flag);
     }
-    let subcommands = command.get_subcommands().filter(|command| !command.is_hide_set());
-    let names = subcommands.map(|command| command.get_name().into());
+    let names = command.get_subcommands().map(|command| command.get_name().into());
     names.chain(command.get_positionals().flat_map(values)).collect()
 }

@@ -10,7 +10,7 @@ use std::{process::ExitCode, time::Duration};
 use headgate_crds::Mode;
 use tokio::time::{Instant, sleep};
 
-pub use self::pods::run_sidecar;
+pub use self::pods::{SIDECAR_COMMAND, run_sidecar};
 use self::{
     load::{Counts, Load, Spread},
     pods::Pods,

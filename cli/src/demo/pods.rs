@@ -21,6 +21,8 @@ use tokio::time::{Instant, sleep};
 use super::PODS;
 use crate::client::Client;
 
+/// The hidden subcommand that leads to [`run_sidecar`].
+pub const SIDECAR_COMMAND: &str = "demo-sidecar";
 const PATIENCE: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -68,7 +70,7 @@ impl Pods {
             let log = pods.folder.path().join(format!("{}.log", pods.pods.len()));
             let peers = gossip.iter().filter(|peer| *peer != own);
             let process = Command::new(env::current_exe()?)
-                .args(["demo-sidecar", "--threads=1", "--log-level=error", "--policy"])
+                .args([SIDECAR_COMMAND, "--threads=1", "--log-level=error", "--policy"])
                 .arg(pods.policy_path())
                 .args(["--listen", inbound, "--upstream", &format!("http://{app}")])
                 .args(["--admin", admin, "--gossip", own])

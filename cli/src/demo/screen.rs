@@ -97,7 +97,7 @@ fn findings(step: &Step, total: Counts, share_of_limit: f64) -> Vec<String> {
             style(percent(total.would_refuse, total.offered())).bold(),
         ),
         (_, Spread::Even) => {
-            format!("Together the pods admitted {share}, and answered the rest with 429.")
+            format!("Together the pods admitted {share}. The rest got 429.")
         }
         (_, Spread::OnePod) => {
             format!("pod-1 alone admitted {share}, not just its third.")

@@ -1,0 +1,105 @@
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use serde_json::json;
+
+use crate::support::{Desk, policy};
+
+fn desk(spec: &str) -> Desk {
+    Desk::with(&[("p.yaml", &policy(spec))])
+}
+
+#[test]
+fn each_entry_that_misses_says_what_it_needs() {
+    let desk = desk(
+        "limits:
+- {name: login, limit: 5, per: 1m, match: [{path: {exact: /login}, methods: [POST]}, {host: {exact: a.test}}]}
+- {name: total, limit: 9, per: 1s, except: [{methods: [PUT]}, {path: {prefix: /login}}]}",
+    );
+    desk.run("explain -f p.yaml http://b.test/login --exit-code").says(
+        1,
+        &[
+            "meets 0 of 2 limits",
+            "match[0] needs methods: [POST]",
+            "match[1] needs host: {exact: a.test}",
+            "except[1] fits: {path: {prefix: /login}}",
+        ],
+    );
+    for call in ["post /x/../%6cogin", "-X POST /login", "-d a=1 /LOGIN/", "b.test/ -H host:A.test"]
+    {
+        desk.run(&format!("explain -f p.yaml {call}")).says(0, &["applies  api/login"]);
+    }
+}
+
+#[test]
+fn a_key_names_its_source_and_shows_a_secret_only_when_asked() {
+    let desk = desk(
+        "trustedProxies: [10.0.0.0/8]
+limits:
+- {name: caller, limit: 5, per: 1m, key: [{query: token, orElse: {from: ClientIP}}], overrides: [{key: [sk-vip], limit: 50}]}
+- {name: session, limit: 5, per: 1m, key: [{cookie: sid}]}",
+    );
+    let explain = |call: &str| desk.run(&format!("explain -f p.yaml {call}"));
+    explain("/?token=sk-vip")
+        .says(0, &["key: query token (hidden)", "gives this key 50", "cookie sid (missing)"])
+        .hides("sk-vip");
+    explain("/?token=sk-vip -o json").says(0, &[]).hides("sk-vip");
+    explain("/?token=%1b[2J --reveal").says(0, &[r"query token = \u{1b}[2J"]);
+    explain("/?token=a&token=b").says(0, &["several values"]);
+    let forwarded = "/ -H x-forwarded-for:203.0.113.9";
+    explain(&format!("{forwarded} --client-ip 10.0.0.1")).says(0, &["ClientIP = 203.0.113.9"]);
+    explain(forwarded).says(0, &["ClientIP = 192.0.2.1", "not a trusted proxy"]);
+}
+
+#[test]
+fn claims_come_from_a_token_or_from_flags() {
+    let desk = desk(
+        "jwt: {issuer: i, audiences: [a], jwksUrl: 'http://127.0.0.1:1/keys'}
+limits: [{name: pro, limit: 5, per: 1m, match: [{jwtClaims: [{name: plan, exact: pro}]}]}]",
+    );
+    let payload = BASE64_URL_SAFE_NO_PAD.encode(json!({"plan": "pro"}).to_string());
+    desk.write("headers", format!("Authorization: Bearer e30.{payload}.sig\r\n"));
+    for (call, code) in
+        [("-H @headers", 0), ("--claim plan=free --claim plan=pro", 0), ("--claim plan=free", 1)]
+    {
+        desk.run(&format!("explain -f p.yaml / --exit-code {call}"))
+            .says(code, &["taken as valid"]);
+    }
+}
+
+#[test]
+fn an_egress_call_is_known_by_its_url_and_its_model_by_its_body() {
+    let desk = desk(
+        "egress: {name: openai, targets: [{name: main, url: 'http://127.0.0.1:1'}, {name: spare, url: 'http://127.0.0.1:2'}]}
+limits:
+- {name: tpm, unit: Tokens, limit: 2M, per: 1m, key: [{from: Model}], match: [{path: {prefix: /v1}}]}
+- {name: spare, targets: [spare], limit: 5, per: 1m}",
+    );
+    desk.run(r#"explain -f p.yaml 127.0.0.1:4740/openai/v1/responses -d {"model":"gpt-4o"}"#).says(
+        0,
+        &["key: Model = gpt-4o", "2,000,000 Tokens per 1m", "it is for the targets spare"],
+    );
+    desk.run("explain -f p.yaml /v1/responses").says(0, &["meets 0", "for calls out"]);
+}
+
+#[test]
+fn a_descriptor_meets_only_the_most_specific_limit() {
+    let desk = desk(
+        "envoy: {domain: edge}
+limits:
+- {name: any, descriptor: [{key: user}], limit: 5, per: 1m}
+- {name: bots, descriptor: [{key: user, prefix: bot-, reveal: true}], limit: 1, per: 1m}
+- {name: path, descriptor: [{key: path, value: /a}], limit: 1, per: 1m}",
+    );
+    desk.run("explain -f p.yaml --descriptor user=bot-7").says(
+        0,
+        &["meets 1 of 3", "key: user = bot-7", "more specific", "needs the descriptor path=/a"],
+    );
+    desk.run("explain -f p.yaml --descriptor user=a --domain other").says(0, &["meets 0"]);
+}
+
+#[test]
+fn a_mistake_names_its_fix() {
+    let desk = desk("limits: [{name: total, limit: 9, per: 1s}]");
+    desk.run("explain -f p.yaml GET").says(2, &["is not a URL"]);
+    desk.run("explain -f p.yaml / -H sk-secret").says(2, &["NAME: VALUE"]).hides("sk-secret");
+    desk.run("explain --pod api /").says(2, &["cannot run kubectl"]);
+}

@@ -1,0 +1,11 @@
+//! The command as a user runs it. Its tests on a real cluster are in `e2e`.
+#![allow(clippy::unwrap_used)]
+
+mod check;
+mod demo;
+mod explain;
+mod import;
+mod plugin;
+mod replay;
+mod support;
+mod top;

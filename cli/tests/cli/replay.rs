@@ -1,0 +1,193 @@
+use std::io::Write;
+
+use flate2::{Compression, write::GzEncoder};
+use serde_json::{Value, json};
+
+use crate::support::{Desk, policy};
+
+/// 2027-01-02T10:00:00Z.
+const START: f64 = 1_798_884_000.0;
+
+/// A JSON line, `seconds` after the start, with `fields` besides.
+fn line(seconds: f64, mut fields: Value) -> String {
+    fields["time"] = format!("{:.3}", START + seconds).into();
+    fields["method"] = "GET".into();
+    format!("{fields}\n")
+}
+
+fn combined(second: usize, client: &str) -> String {
+    format!(
+        "{client} - - [02/Jan/2027:10:00:{second:02} +0000] \"GET / HTTP/1.1\" 200 5 \"-\" \"curl\"\n"
+    )
+}
+
+fn desk(limits: &str, log: &str) -> Desk {
+    Desk::with(&[("p.yaml", &policy(&format!("mode: DryRun\nlimits: [{limits}]"))), ("log", log)])
+}
+
+fn replay(limits: &str, log: &str) -> Value {
+    desk(limits, log).run("replay p.yaml log -o json").says(0, &[]).json()
+}
+
+/// Bursts and lulls from five clients, over about a minute.
+fn bursty_lines() -> Vec<String> {
+    let (mut rng, mut seconds) = (fastrand::Rng::with_seed(7), 0.0);
+    let next = |_| {
+        seconds += rng.f64().powi(8) * 0.5;
+        line(
+            seconds,
+            json!({"ip": format!("10.0.0.{}", rng.u8(..25).isqrt()), "duration_ms": rng.u32(..900)}),
+        )
+    };
+    (0..1000).map(next).collect()
+}
+
+#[test]
+fn refusals_are_counted_by_limit_key_and_time() {
+    let log = [combined(0, "10.0.0.1").repeat(8), combined(2, "10.0.0.2").repeat(5)].concat();
+    let desk = desk(
+        "{name: ip, key: [{from: ClientIP}], limit: 5, per: 1h}, {name: total, limit: 9, per: 1h}",
+        &log,
+    );
+    let report = desk.run("replay p.yaml - -o json --exit-code < log").says(1, &[]).json();
+    // The three that `ip` refuses take nothing from `total`.
+    assert_eq!(
+        json!([report["limits"][0]["refused"], report["limits"][1]["refused"]]),
+        json!([3, 1])
+    );
+    let first = json!({"file": "<stdin>", "line": 6});
+    assert_eq!(
+        report["limits"][0]["topKeys"],
+        json!([{"key": "10.0.0.1", "refused": 3, "first": first}])
+    );
+    assert_eq!(
+        json!([report["timeline"]["admitted"], report["timeline"]["refused"]]),
+        json!([[5, 0, 4], [3, 0, 1]])
+    );
+    desk.run("replay p.yaml log").says(0, &["4 would be refused (30.8%)", "8 ┤░", "10:00:00"]);
+}
+
+#[test]
+fn at_the_suggestion_none_is_refused_and_at_80_percent_some_is() {
+    let log = bursty_lines().concat();
+    for kind in [
+        "per: 1s",
+        "per: 10s, burst: 12",
+        "per: 10s, cost: 3, blockFor: 5s",
+        "per: 5s, maxDelay: 3s",
+        "per: 5s, algorithm: LeakyBucket",
+        "per: 5s, algorithm: SlidingWindow",
+        "per: 5s, algorithm: SlidingLog",
+        "per: 5s, algorithm: FixedWindow",
+        "unit: Concurrent",
+    ] {
+        let at = |limit: u64| {
+            replay(&format!("{{name: a, key: [{{from: ClientIP}}], limit: {limit}, {kind}}}"), &log)
+        };
+        let suggestion = at(5)["limits"][0]["suggestion"].clone();
+        let limit = suggestion["limit"].as_u64().unwrap();
+        assert_eq!(at(limit)["refused"], 0, "{kind}: {suggestion}");
+        let refused = at(limit * 4 / 5)["refused"].as_u64().unwrap();
+        assert!(refused > 0 && suggestion["refusedAt80Percent"] == refused, "{kind}: {suggestion}");
+    }
+}
+
+#[test]
+fn a_burst_that_no_limit_makes_up_for_is_named() {
+    let log = line(0.5, json!({})).repeat(30);
+    let suggestion =
+        &replay("{name: a, limit: 5, per: 1m, burst: 10}", &log)["limits"][0]["suggestion"];
+    assert_eq!(*suggestion, json!({"limit": 30, "withoutBurst": true, "refusedAt80Percent": 6}));
+}
+
+#[test]
+fn order_files_compression_and_line_ends_change_nothing() {
+    let mut lines = bursty_lines();
+    let desk = desk("{name: a, key: [{from: ClientIP}], limit: 20, per: 5s}", &lines.concat());
+    fastrand::Rng::with_seed(1).shuffle(&mut lines);
+    desk.write(
+        "windows.log",
+        format!("\u{feff}{}", lines[..400].concat().replace('\n', "\r\n\r\n")),
+    );
+    let mut packed = GzEncoder::new(Vec::new(), Compression::fast());
+    packed.write_all(lines[400..].concat().trim_end().as_bytes()).unwrap();
+    desk.write("older.log.gz", packed.finish().unwrap());
+    let [clean, messy] = ["log", "windows.log older.log.gz"].map(|logs| {
+        let report = desk.run(&format!("replay p.yaml {logs} -o json")).json();
+        json!([
+            report["refused"],
+            report["timeline"],
+            report["limits"][0]["suggestion"],
+            report["unreadable"]
+        ])
+    });
+    assert!(clean == messy && clean[0] != 0, "{clean}\n{messy}");
+}
+
+#[test]
+fn unreadable_lines_are_counted_and_shown_as_text_without_their_query() {
+    let good = combined(0, "10.0.0.1").repeat(4000);
+    let long = "x".repeat(3 << 20);
+    let log = format!("{good}\u{1b}[2J /?key=sk-secret\n{long}\n{good}{{\"time\":1\nmore junk\n");
+    let desk = desk("{name: a, limit: 9000, per: 1h}", &log);
+    let shown = ["8,000 requests", "4 of 8,004 lines", r"log:4001: \u{1b}[2J", "1 MiB", "log:8003"];
+    desk.run("replay p.yaml log").says(0, &shown).hides("sk-secret");
+    desk.run("replay p.yaml p.yaml").says(2, &["found no request", "p.yaml:1: apiVersion"]);
+    desk.run("replay p.yaml log absent").says(2, &["cannot read absent"]);
+}
+
+#[test]
+fn a_limit_whose_key_the_log_lacks_is_left_out_until_its_field_is_named() {
+    let log =
+        [line(0.5, json!({"tenant": "sk-a"})).repeat(3), line(0.6, json!({"tenant": "sk-b"}))]
+            .concat();
+    let desk = desk("{name: a, key: [{header: x-api-key}], limit: 2, per: 1m}", &log);
+    desk.run("replay p.yaml log").says(2, &["api/a is not replayed", "--field x-api-key=FIELD"]);
+    let named = "replay p.yaml log --field x-api-key=tenant";
+    desk.run(named).says(0, &["1 would be refused", "log:3"]).hides("sk-a");
+    desk.run(&format!("{named} --reveal")).says(0, &["sk-a"]);
+}
+
+#[test]
+fn whole_seconds_are_spread_only_for_a_limit_finer_than_a_second() {
+    let log: String = (0..5).map(|second| combined(second, "10.0.0.1").repeat(50)).collect();
+    let outcome = |report: Value| json!([report["withinSecond"], report["refused"]]);
+    assert_eq!(outcome(replay("{name: a, limit: 40, per: 1s}", &log)), json!(["together", 50]));
+    let fine = "{name: a, limit: 100, per: 1s, burst: 10}";
+    assert_eq!(outcome(replay(fine, &log)), json!(["spread", 0]));
+    let forced = desk(fine, &log).run("replay p.yaml log --within-second together -o json");
+    assert_eq!(outcome(forced.json()), json!(["together", 200]));
+}
+
+#[test]
+fn waits_replies_and_durations_count_as_in_a_sidecar() {
+    let ten_at_once = line(0.5, json!({})).repeat(10);
+    let report = replay("{name: a, limit: 1, per: 1s, maxDelay: 3s}", &ten_at_once);
+    assert_eq!(
+        json!([report["refused"], report["delayed"], report["longestDelaySeconds"]]),
+        json!([6, 3, 3.0])
+    );
+
+    let logins = [200, 200, 200, 401, 401, 200].into_iter().zip(0..);
+    let log: String =
+        logins.map(|(status, at)| line(at.into(), json!({"status": status}))).collect();
+    assert_eq!(
+        replay("{name: a, limit: 2, per: 1h, chargeOn: {statuses: [401]}}", &log)["refused"],
+        1
+    );
+
+    let log: String = [0.1, 0.2, 0.3, 0.4].map(|at| line(at, json!({"duration_ms": 250}))).concat();
+    assert_eq!(replay("{name: a, limit: 2, unit: Concurrent}", &log)["refused"], 1);
+}
+
+#[test]
+fn calendar_windows_follow_the_logs_clock_across_years() {
+    let at = |time| format!("{}\n", json!({"time": time, "path": "/"}));
+    let times = [
+        "1999-01-31T23:59:58Z",
+        "1999-01-31T23:59:59Z",
+        "1999-02-01T00:00:00Z",
+        "2027-02-01T00:00:00Z",
+    ];
+    assert_eq!(replay("{name: a, limit: 1, per: 1mo}", &times.map(at).concat())["refused"], 1);
+}
