@@ -1,6 +1,11 @@
 //! Lets work in progress finish before the process ends.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::{
+    future::poll_fn,
+    pin::pin,
+    sync::atomic::{AtomicBool, Ordering},
+    task::Poll,
+};
 
 use tokio_util::{
     sync::{CancellationToken, WaitForCancellationFuture},
@@ -32,6 +37,19 @@ impl Drain {
 
     pub fn begun(&self) -> WaitForCancellationFuture<'_> {
         self.token.cancelled()
+    }
+
+    /// As [`Self::begun`], but takes no lock after its first poll, so it must stay in one task.
+    pub async fn begun_cheaply(&self) {
+        let mut begun = pin!(self.begun());
+        let mut will_be_woken = false;
+        poll_fn(|cx| {
+            if std::mem::replace(&mut will_be_woken, true) && !self.has_begun() {
+                return Poll::Pending;
+            }
+            begun.as_mut().poll(cx)
+        })
+        .await;
     }
 
     pub async fn finish(&self) {

@@ -73,8 +73,16 @@ pub fn start_thread(name: &str) -> io::Result<Handle> {
     let handle = runtime.handle().clone();
     std::thread::Builder::new()
         .name(name.into())
-        .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+        .spawn(move || runtime.block_on(give_back_memory()))?;
     Ok(handle)
+}
+
+/// The allocator tidies up only when it is called, so a thread that falls idle would keep its peak.
+async fn give_back_memory() {
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        mimalloc::collect(false);
+    }
 }
 
 /// A listener on the calling thread's runtime.

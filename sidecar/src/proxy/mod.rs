@@ -4,6 +4,8 @@
 mod http1;
 mod http2;
 mod sniff;
+#[cfg(test)]
+mod tests;
 mod tunnel;
 
 use std::{
@@ -13,19 +15,22 @@ use std::{
     time::Duration,
 };
 
+use bytes::{Bytes, BytesMut};
 use headgate_rules::X_FORWARDED_FOR;
 use http::{HeaderMap, HeaderValue, header::Entry};
-use tokio::net::TcpStream;
+use tokio::{io::AsyncWriteExt, net::TcpStream};
 
 use self::sniff::Opening;
 pub use self::sniff::Protocols;
 use crate::Sidecar;
 
 const MAX_HEAD_BYTES: usize = 64 * 1024;
+/// From the first byte of a request's head to its last.
+const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Where a connection goes.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Destination {
     pub host: Host,
     /// The app's port, which a policy's `ports` names.
@@ -35,7 +40,7 @@ pub struct Destination {
     pub ends_with_app: bool,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub enum Host {
     Address(IpAddr),
     Name(Arc<str>),
@@ -51,20 +56,6 @@ impl From<SocketAddr> for Destination {
     }
 }
 
-impl Destination {
-    async fn dial(&self) -> io::Result<TcpStream> {
-        let connect = async {
-            match &self.host {
-                Host::Address(address) => TcpStream::connect((*address, self.port)).await,
-                Host::Name(name) => TcpStream::connect((&**name, self.port)).await,
-            }
-        };
-        let stream = tokio::time::timeout(DIAL_TIMEOUT, connect).await??;
-        stream.set_nodelay(true)?;
-        Ok(stream)
-    }
-}
-
 /// One client's connection.
 pub struct Connection {
     pub sidecar: &'static Sidecar,
@@ -73,6 +64,8 @@ pub struct Connection {
     /// Whether the request in progress waits in a queue or holds something that others may want.
     pub holds_capacity: AtomicBool,
     peer_header: HeaderValue,
+    /// A load balancer's PROXY protocol header, which opens each connection to the app.
+    preamble: Bytes,
 }
 
 /// Serves a client until either side closes.
@@ -84,22 +77,39 @@ pub async fn serve(
 ) {
     let peer = peer.ip().to_canonical();
     let Ok(peer_header) = HeaderValue::try_from(peer.to_string()) else { return };
-    let connection = Connection {
+    let mut connection = Connection {
         sidecar,
         peer,
         destination,
         holds_capacity: AtomicBool::new(false),
         peer_header,
+        preamble: Bytes::new(),
     };
-    match sniff::open(&connection, &mut client).await {
-        Opening::Http1 { sent, app } => http1::serve(connection, client, sent, app).await,
-        Opening::Http2 { sent } => Box::pin(http2::serve(connection, client, sent)).await,
-        Opening::Opaque { sent, app } => tunnel::opaque(&connection, client, &sent, app).await,
+    let mut sent = BytesMut::new();
+    match sniff::open(&mut connection, &mut client, &mut sent).await {
+        Opening::Http1(app) => http1::serve(connection, client, sent, app).await,
+        Opening::Http2 => Box::pin(http2::serve(connection, client, sent)).await,
+        Opening::Opaque(app) => tunnel::opaque(&connection, client, &sent, app).await,
+        Opening::Overdue => http1::time_out(&mut client).await,
         Opening::Closed => {}
     }
 }
 
 impl Connection {
+    async fn dial(&self) -> io::Result<TcpStream> {
+        let port = self.destination.port;
+        let connect = async {
+            match &self.destination.host {
+                Host::Address(address) => TcpStream::connect((*address, port)).await,
+                Host::Name(name) => TcpStream::connect((&**name, port)).await,
+            }
+        };
+        let mut stream = tokio::time::timeout(DIAL_TIMEOUT, connect).await??;
+        stream.set_nodelay(true)?;
+        stream.write_all(&self.preamble).await?;
+        Ok(stream)
+    }
+
     /// Appends the peer, on one line, since some apps read only the first.
     fn add_forwarded_for(&self, headers: &mut HeaderMap) {
         match headers.try_entry(&X_FORWARDED_FOR) {

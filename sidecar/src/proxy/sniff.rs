@@ -10,15 +10,18 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Connection, http1};
+use super::{Connection, HEAD_TIMEOUT};
 
 /// How long a client has to speak before the app is dialled, in case the app speaks first.
 const CLIENT_HEAD_START: Duration = Duration::from_millis(2);
 /// How long a silent client is kept when the app cannot be reached, so that HTTP gets its 502.
 const WAIT_WITHOUT_APP: Duration = Duration::from_secs(1);
 const WAIT_FOR_FIRST_REQUEST: Duration = Duration::from_secs(300);
+/// A connection accepted just before draining began has its request on the way.
+const WAIT_WHILE_DRAINING: Duration = Duration::from_secs(1);
 const MAX_REQUEST_LINE: usize = 8192;
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0";
+const PROXY_V2_SIGNATURE: &[u8] = b"\r\n\r\n\0\r\nQUIT\n";
 const METHODS: [&[u8]; 10] = [
     b"GET ",
     b"HEAD ",
@@ -56,49 +59,54 @@ fn note(ports: &RwLock<BTreeSet<u16>>, port: u16) {
     }
 }
 
-/// `sent` is what the client has sent so far, and `app` a connection that was opened early.
+/// With the connection to the app, if that was opened early.
 pub(super) enum Opening {
-    Http1 { sent: BytesMut, app: Option<TcpStream> },
-    Http2 { sent: BytesMut },
-    Opaque { sent: BytesMut, app: Option<TcpStream> },
+    Http1(Option<TcpStream>),
+    Http2,
+    Opaque(Option<TcpStream>),
+    Overdue,
     Closed,
 }
 
-pub(super) async fn open(connection: &Connection, client: &mut TcpStream) -> Opening {
-    let (protocols, port) = (&connection.sidecar.protocols, connection.destination.port);
-    let mut sent = BytesMut::new();
+/// Leaves all that it reads from the client in `sent`, but for a PROXY protocol header.
+pub(super) async fn open(
+    connection: &mut Connection,
+    client: &mut TcpStream,
+    sent: &mut BytesMut,
+) -> Opening {
     let mut app = None;
-    let is_http_port = protocols.http.read().contains(&port);
-    tokio::select! {
-        biased;
-        received = receive(client, &mut sent) => if !received { return Opening::Closed },
-        speaks_first = listen_to_app(connection, is_http_port, &mut app) => {
-            return if speaks_first { Opening::Opaque { sent, app } } else { Opening::Closed };
-        }
-        () = connection.sidecar.drain.begun() => return Opening::Closed,
+    if let Err(opening) = first_bytes(connection, client, sent, &mut app).await {
+        return opening;
     }
+    if let Some(length) = preamble_length(sent) {
+        connection.preamble = sent.split_to(length).freeze();
+        app = None;
+        if sent.is_empty()
+            && let Err(opening) = first_bytes(connection, client, sent, &mut app).await
+        {
+            return opening;
+        }
+    }
+    let (protocols, port) = (&connection.sidecar.protocols, connection.destination.port);
     let is_http_port = protocols.http.read().contains(&port);
     let decide = async {
         loop {
-            match classify(&sent, is_http_port) {
+            match classify(sent, is_http_port) {
                 Some(protocol) => return protocol,
-                None if receive(client, &mut sent).await => {}
+                None if receive(client, sent).await => {}
                 None => return Protocol::Other,
             }
         }
     };
-    match timeout(http1::HEAD_TIMEOUT, decide).await {
-        Ok(Protocol::Http1) => Opening::Http1 { sent, app },
-        Ok(Protocol::Http2) => Opening::Http2 { sent },
+    match timeout(HEAD_TIMEOUT, decide).await {
+        Ok(Protocol::Http1) => Opening::Http1(app),
+        Ok(Protocol::Http2) => Opening::Http2,
         Ok(Protocol::Tls) => {
             note(&protocols.tls, port);
-            Opening::Opaque { sent, app }
+            Opening::Opaque(app)
         }
-        Ok(Protocol::Other) => Opening::Opaque { sent, app },
-        Err(_) => {
-            http1::time_out(client).await;
-            Opening::Closed
-        }
+        Ok(Protocol::Other) => Opening::Opaque(app),
+        Err(_) => Opening::Overdue,
     }
 }
 
@@ -107,43 +115,83 @@ pub(super) async fn receive(client: &mut TcpStream, sent: &mut BytesMut) -> bool
     if client.readable().await.is_err() {
         return false;
     }
-    sent.reserve(1024);
+    sent.reserve(2048);
     client.read_buf(sent).await.is_ok_and(|count| count > 0)
 }
 
-/// Runs while the client is silent. True if the app greets it, false if it is time to give up.
-async fn listen_to_app(
+/// Fails with the outcome if the client is not the first to speak.
+async fn first_bytes(
     connection: &Connection,
-    is_http_port: bool,
+    client: &mut TcpStream,
+    sent: &mut BytesMut,
     app: &mut Option<TcpStream>,
-) -> bool {
-    if !is_http_port {
-        sleep(CLIENT_HEAD_START).await;
-        *app = Box::pin(connection.destination.dial()).await.ok();
-        let mut greeting = [0; 9];
-        let length = match app {
-            Some(app) => app.peek(&mut greeting).await.unwrap_or(0),
-            None => 0,
-        };
-        if length > 0 && !is_http_reply(&greeting[..length]) {
+) -> Result<(), Opening> {
+    let draining = async {
+        connection.sidecar.drain.begun().await;
+        sleep(WAIT_WHILE_DRAINING).await;
+    };
+    let silent_client = async {
+        if receive(client, sent).await {
             return true;
         }
-        *app = None;
-        if length == 0 {
+        // A client that has nothing to say may still await a greeting, as with `nc -N`.
+        sleep(WAIT_WITHOUT_APP).await;
+        false
+    };
+    tokio::select! {
+        biased;
+        has_spoken = silent_client => if has_spoken { Ok(()) } else { Err(Opening::Closed) },
+        speaks_first = listen_to_app(connection, app) => {
+            Err(if speaks_first { Opening::Opaque(app.take()) } else { Opening::Closed })
+        }
+        () = draining => Err(Opening::Closed),
+    }
+}
+
+/// Runs while the client is silent. True if the app greets it, false if it is time to give up.
+async fn listen_to_app(connection: &Connection, early: &mut Option<TcpStream>) -> bool {
+    let (protocols, port) = (&connection.sidecar.protocols, connection.destination.port);
+    if !protocols.http.read().contains(&port) {
+        sleep(CLIENT_HEAD_START).await;
+        *early = Box::pin(connection.dial()).await.ok();
+        let is_http = match early {
+            Some(app) => speaks_http(app).await,
+            None => None,
+        };
+        if is_http == Some(false) {
+            return true;
+        }
+        *early = None;
+        if is_http.is_none() {
             sleep(WAIT_WITHOUT_APP).await;
             return false;
         }
         // gRPC servers send their settings unasked. A client must not get a tunnel by waiting for them.
-        connection.sidecar.protocols.app_spoke_http(connection.destination.port);
+        protocols.app_spoke_http(port);
     }
     sleep(WAIT_FOR_FIRST_REQUEST).await;
     false
 }
 
-/// Whether an app's first bytes are a status line or an HTTP/2 SETTINGS frame.
-pub(super) fn is_http_reply(start: &[u8]) -> bool {
-    start.starts_with(b"HTTP/1.")
-        || matches!(start, [0, 0, length, 4, 0, 0, 0, 0, 0, ..] if length % 6 == 0)
+/// The length of a PROXY protocol header, which its sender must write in one piece.
+fn preamble_length(sent: &[u8]) -> Option<usize> {
+    let length = match sent.strip_prefix(PROXY_V2_SIGNATURE) {
+        Some([_, _, high, low, ..]) => 16 + usize::from(u16::from_be_bytes([*high, *low])),
+        _ if sent.starts_with(b"PROXY TCP") || sent.starts_with(b"PROXY UNKNOWN") => {
+            let end = sent.iter().position(|byte| *byte == b'\n');
+            end.filter(|end| !is_request_line(&sent[..*end]))? + 1
+        }
+        _ => return None,
+    };
+    (length <= sent.len()).then_some(length)
+}
+
+/// Whether the app's first bytes are a status line or an HTTP/2 SETTINGS frame. `None` if it ends first.
+pub(super) async fn speaks_http(app: &TcpStream) -> Option<bool> {
+    let mut start = [0; 9];
+    let length = app.peek(&mut start).await.ok().filter(|length| *length > 0)?;
+    let is_settings = matches!(start[..length], [0, 0, size, 4, 0, 0, 0, 0, 0] if size % 6 == 0);
+    Some(is_settings || start.starts_with(b"HTTP/1."))
 }
 
 #[derive(Debug, PartialEq)]
@@ -165,25 +213,28 @@ fn classify(sent: &[u8], is_http_port: bool) -> Option<Protocol> {
     if sent[0] == 0x16 {
         return Some(Protocol::Tls);
     }
-    let text = sent.trim_ascii_start();
-    let method = text.split(u8::is_ascii_whitespace).next().unwrap_or_default();
-    if !method.iter().all(u8::is_ascii_graphic) {
+    // Databases answer a stray HTTP request in HTTP, and their own protocols open with small numbers.
+    if sent.iter().take(4).any(|byte| *byte == 0) {
         return Some(Protocol::Other);
     }
+    let text = sent.trim_ascii_start();
     let line = text.iter().position(|byte| *byte == b'\n').map(|end| &text[..end]);
-    let names_http =
-        |line: &[u8]| line.windows(5).any(|window| window.eq_ignore_ascii_case(b"HTTP/"));
     let may_become_http =
         METHODS.iter().any(|method| method.starts_with(text) || text.starts_with(method));
     match line {
         _ if is_http_port => Some(Protocol::Http1),
-        // Redis also takes `GET key` on a line of its own.
-        Some(line) if names_http(line) && method.first().is_some_and(u8::is_ascii_alphabetic) => {
-            Some(Protocol::Http1)
-        }
+        Some(line) if is_request_line(line) => Some(Protocol::Http1),
         None if may_become_http => (sent.len() > MAX_REQUEST_LINE).then_some(Protocol::Http1),
+        // Redis also takes `GET key` on a line of its own.
         _ => Some(Protocol::Other),
     }
+}
+
+/// Generous, since some servers take a request line that the sidecar will refuse.
+fn is_request_line(line: &[u8]) -> bool {
+    let mut words = line.split(|byte| !byte.is_ascii_graphic()).filter(|word| !word.is_empty());
+    let version = words.next_back().and_then(|word| word.get(..5));
+    version.is_some_and(|name| name.eq_ignore_ascii_case(b"HTTP/")) && words.next().is_some()
 }
 
 #[cfg(test)]
@@ -200,6 +251,9 @@ mod tests {
             (b"*1\r\n$4\r\nPING\r\n", Some(Protocol::Other)),
             (b"GET key\r\n", Some(Protocol::Other)),
             (b"\0\0\0\x08\x04\xd2\x16\x2f", Some(Protocol::Other)),
+            (b"\xa0GET / HTTP/1.1\x85\r\n", Some(Protocol::Http1)),
+            (b"OPTIONS * RTSP/1.0\r\n", Some(Protocol::Other)),
+            (b"SET http/port 80\r\n", Some(Protocol::Other)),
             (b"hello", Some(Protocol::Other)),
             (b"P", None),
             (b"\r\n", None),
@@ -212,6 +266,8 @@ mod tests {
     #[test]
     fn text_is_http_on_a_port_that_has_answered_http() {
         assert_eq!(classify(b"x", true), Some(Protocol::Http1));
+        assert_eq!(classify(b"\xa0", true), Some(Protocol::Http1));
+        assert_eq!(classify(b"\x3a\x01\0\0", true), Some(Protocol::Other));
         assert_eq!(classify(b"\x16\x03\x01", true), Some(Protocol::Tls));
     }
 }

@@ -10,9 +10,14 @@ use bytes::Bytes;
 use http::{Request, Response};
 use hyper::{body::Incoming, client::conn::http1 as client};
 use hyper_util::rt::TokioIo;
-use tokio::{io::ReadBuf, net::TcpStream, task::JoinHandle};
+use tokio::{io::ReadBuf, net::TcpStream, task::JoinHandle, time::Instant};
 
-use super::{MAX_BUFFER_BYTES, MAX_HEAD_BYTES, Session, activity::AppIo, exchange::Upload};
+use super::{
+    MAX_BUFFER_BYTES, MAX_HEAD_BYTES, MAX_HEADERS, Session,
+    app_io::{AppIo, Resend},
+    exchange::Upload,
+    pool::{self, Pooled},
+};
 use crate::body::BoxError;
 
 pub(super) enum App {
@@ -32,9 +37,11 @@ impl Link {
             .preserve_header_case(true)
             .allow_obsolete_multiline_headers_in_responses(true)
             .allow_spaces_after_header_name_in_responses(true)
+            .ignore_invalid_headers_in_responses(true)
+            .max_headers(MAX_HEADERS)
             .max_header_size(MAX_HEAD_BYTES)
             .max_buf_size(MAX_BUFFER_BYTES)
-            .handshake(TokioIo::new(AppIo { stream, session: session.clone() }))
+            .handshake(TokioIo::new(AppIo::new(stream, session.clone())))
             .await?;
         let session = session.clone();
         session.activity.lock().app_closed = false;
@@ -60,43 +67,67 @@ impl Link {
     }
 }
 
-/// Sends on the session's connection, or on a new one if the app has closed that.
-///
-/// The app may close an idle connection just as a request is on its way. `spare` is a copy to
-/// send again in that case, for requests where that is safe.
+/// Sends on the session's connection, or on another if the app has closed that.
 pub(super) async fn send(
     session: &Arc<Session>,
     mut request: Request<Upload>,
-    spare: impl FnOnce() -> Option<Request<Upload>>,
 ) -> Result<Response<Incoming>, BoxError> {
-    let reused = session.app.lock().take();
-    let reused = match reused {
+    let is_idempotent = request.method().is_idempotent();
+    let used = session.app.lock().take();
+    // A borrowed connection may be closing, so it takes only what can be sent again.
+    let used = match used.or_else(|| is_idempotent.then(|| borrow(session))?) {
         Some(App::Awake(link)) => Some(link),
         Some(App::Parked(stream)) => Some(Box::pin(Link::wake(session, stream)).await?),
         None => None,
     };
-    if let Some(mut link) = reused
+    if let Some(mut link) = used
         && link.sender.ready().await.is_ok()
     {
+        session.activity.lock().resend.begin(is_idempotent);
         match link.sender.try_send_request(request).await {
             Ok(response) => {
                 *session.app.lock() = Some(App::Awake(link));
                 return Ok(response);
             }
-            Err(mut failure) => match failure.take_message().or_else(spare) {
-                Some(again) if !failure.error().is_parse() => request = again,
-                _ => return Err(failure.into_error().into()),
+            Err(mut failure) => match failure.take_message() {
+                Some(unsent) => request = unsent,
+                None => return Err(failure.into_error().into()),
             },
         }
     }
     Box::pin(async {
-        let mut link = Link::wake(session, session.connection.destination.dial().await?).await?;
+        let stream = session.connection.dial().await?;
+        {
+            let mut activity = session.activity.lock();
+            activity.resend.end();
+            activity.shareable_since = Some(Instant::now());
+        }
+        let mut link = Link::wake(session, stream).await?;
         let response = link.sender.send_request(request).await?;
-        session.connection.sidecar.protocols.app_spoke_http(session.connection.destination.port);
         *session.app.lock() = Some(App::Awake(link));
         Ok(response)
     })
     .await
+}
+
+fn borrow(session: &Session) -> Option<App> {
+    let mut activity = session.activity.lock();
+    let pooled = activity.may_share.then(|| pool::take(&session.connection.destination))??;
+    activity.shareable_since = Some(pooled.dialled);
+    Some(App::Parked(pooled.stream))
+}
+
+/// Offers the connection to the next client, now that this one has finished.
+pub(super) async fn hand_on(session: &Session) {
+    let dialled = {
+        let activity = session.activity.lock();
+        activity.shareable_since.filter(|_| activity.may_share)
+    };
+    let Some(dialled) = dialled else { return };
+    park(session).await;
+    if let Some(App::Parked(stream)) = session.app.lock().take() {
+        pool::put(Pooled { destination: session.connection.destination.clone(), stream, dialled });
+    }
 }
 
 /// Takes hyper off the connection, if it can be used again.
@@ -114,6 +145,7 @@ pub(super) async fn park(session: &Session) {
     *session.app.lock() = socket.map(App::Parked);
     let mut activity = session.activity.lock();
     (activity.app_task, activity.app_closed) = (None, false);
+    activity.resend = Resend::default();
 }
 
 /// Waits for the app to close a parked connection, and lets it go.

@@ -6,20 +6,24 @@
 
 mod activity;
 mod app;
+mod app_io;
+mod client_io;
 mod exchange;
+mod pool;
 
 use std::{
     future::poll_fn,
     pin::{Pin, pin},
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
-    task::Poll,
+    task::{Poll, Waker},
     time::Duration,
 };
 
 use bytes::BytesMut;
+use http::StatusCode;
 use hyper::{server::conn::http1 as server, service::service_fn};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
@@ -30,25 +34,29 @@ use tokio::{
 };
 
 use self::{
-    activity::{Activity, ClientIo},
+    activity::{Activity, Presence},
     app::App,
+    client_io::ClientIo,
 };
-use super::{Connection, MAX_HEAD_BYTES, sniff};
+use super::{Connection, HEAD_TIMEOUT, MAX_HEAD_BYTES, sniff};
 
-/// From the first byte of a request's head to its last.
-pub(super) const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_HEADERS: usize = 256;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 /// A connection with no request for one whole tick is parked.
 const TICK: Duration = Duration::from_secs(1);
 /// A request whose body stops for this many ticks, before any reply, is refused.
 const MAX_STALLED_TICKS: u32 = 60;
-/// A client that closes its sending side may be gone, or may await the reply. It is waited for
-/// this long; then the app is told, or the request is dropped if it holds capacity.
-const HALF_CLOSE_PATIENCE: Duration = Duration::from_millis(200);
-/// Closing with unread input resets the connection, which can destroy a refusal on its way.
-const LINGER: Duration = Duration::from_secs(2);
-/// With more connections awake than this, each parks as soon as it is idle.
-const MAX_AWAKE: usize = 1024;
+/// A client that closes its sending side may be gone, or may await the reply. After this long the
+/// app is told and the client is probed, and from then on this is the length of a tick.
+const HALF_CLOSE_PATIENCE: Duration = Duration::from_millis(100);
+/// Closing with unread input resets the connection, which can destroy a reply on its way. So input
+/// is discarded until it pauses for the first of these, or for the second in all.
+const LINGER_PAUSE: Duration = Duration::from_secs(2);
+const LINGER_TOTAL: Duration = Duration::from_secs(30);
+/// With more connections awake than this, each parks as soon as it is idle. The first is for those
+/// that have just proved busy, by waking within a tick of parking.
+const MAX_AWAKE_IF_BUSY: usize = 1024;
+const MAX_AWAKE: usize = 128;
 /// What each direction may buffer, when the other side is slower.
 const MAX_BUFFER_BYTES: usize = 256 * 1024;
 
@@ -59,11 +67,14 @@ struct Session {
     activity: Mutex<Activity>,
     /// Empty while a request uses it, until the reply's head has come.
     app: Mutex<Option<App>>,
+    has_had_reply: AtomicBool,
 }
 
 enum End {
     Idle,
     Finished,
+    /// hyper refused a request, or a socket or a body failed.
+    Failed,
     Abandoned,
     Stalled,
 }
@@ -74,27 +85,50 @@ pub(super) async fn serve(
     mut sent: BytesMut,
     app: Option<TcpStream>,
 ) {
+    let may_share = pool::arrive() && connection.preamble.is_empty();
     let session = Arc::new(Session {
         connection,
-        activity: Mutex::default(),
+        activity: Mutex::new(Activity { may_share, ..Activity::default() }),
+        has_had_reply: AtomicBool::new(false),
         app: Mutex::new(app.map(App::Parked)),
     });
+    let mut parked_at: Option<Instant> = None;
     while session.receive_head(&mut client, &mut sent).await {
+        let is_busy = parked_at.is_some_and(|at| at.elapsed() < TICK);
+        let max_awake = if is_busy { MAX_AWAKE_IF_BUSY } else { MAX_AWAKE };
         AWAKE.fetch_add(1, Relaxed);
-        let outcome = Box::pin(session.clone().run_awake(client, sent)).await;
+        let outcome = Box::pin(session.clone().run_awake(client, sent, max_awake)).await;
         AWAKE.fetch_sub(1, Relaxed);
         let Some((end, stream, unread)) = outcome else { return };
         (client, sent) = (stream, unread);
-        match end {
-            End::Idle => app::park(&session).await,
-            End::Stalled => return time_out(&mut client).await,
-            End::Finished => return linger(&mut client).await,
-            End::Abandoned => return,
+        if !matches!(end, End::Idle) {
+            return Box::pin(session.close(end, client, !sent.is_empty())).await;
         }
+        app::park(&session).await;
+        parked_at = Some(Instant::now());
     }
 }
 
 impl Session {
+    async fn close(&self, end: End, mut client: TcpStream, has_unread: bool) {
+        let (had_body, ends_at_close) = {
+            let activity = self.activity.lock();
+            (activity.had_body, activity.reply_ends_at_close)
+        };
+        if matches!(end, End::Finished) && !had_body && !has_unread {
+            drop(client);
+            return app::hand_on(self).await;
+        }
+        *self.app.lock() = None;
+        match end {
+            End::Stalled => time_out(&mut client).await,
+            // A FIN would pass for the end of the body.
+            End::Failed if ends_at_close && !has_unread => drop(client.set_zero_linger()),
+            End::Finished | End::Failed => linger(&mut client).await,
+            End::Idle | End::Abandoned => {}
+        }
+    }
+
     /// Waits, parked, until `sent` holds a head that hyper will accept or refuse at once.
     async fn receive_head(&self, client: &mut TcpStream, sent: &mut BytesMut) -> bool {
         // Some clients send a stray line end after a body.
@@ -109,7 +143,9 @@ impl Session {
             }
         }
         let rest = async {
-            while is_partial(sent) {
+            let mut seen = 0;
+            while is_partial(sent, seen) {
+                seen = sent.len();
                 if !sniff::receive(client, sent).await {
                     return false;
                 }
@@ -128,24 +164,30 @@ impl Session {
         self: Arc<Self>,
         client: TcpStream,
         sent: BytesMut,
+        max_awake: usize,
     ) -> Option<(End, TcpStream, BytesMut)> {
         let io = TokioIo::new(ClientIo::new(client, sent.freeze(), self.clone()));
         let mut server = server::Builder::new()
             .auto_date_header(false)
             .preserve_header_case(true)
             .header_read_timeout(None)
+            .max_headers(MAX_HEADERS)
             .max_header_size(MAX_HEAD_BYTES)
             .max_buf_size(MAX_BUFFER_BYTES)
             .serve_connection(io, service_fn(|request| exchange::start(&self, request)))
             .with_upgrades();
-        let end = self.supervise(&mut server).await;
+        let end = self.supervise(&mut server, max_awake).await;
         let parts = server.into_parts()?;
         let (client, unread) = parts.io.into_inner().into_parts(&parts.read_buf);
         self.activity.lock().head = Vec::new();
         Some((end, client, unread))
     }
 
-    async fn supervise(&self, server: &mut (impl Future + Unpin)) -> End {
+    async fn supervise(
+        &self,
+        server: &mut (impl Future<Output = hyper::Result<()>> + Unpin),
+        max_awake: usize,
+    ) -> End {
         let drain = &self.connection.sidecar.drain;
         let mut tick = pin!(sleep(TICK));
         let mut drain_begun = pin!(drain.begun());
@@ -156,23 +198,28 @@ impl Session {
                 let _ = drain_begun.as_mut().poll(cx);
                 self.activity.lock().client_task = Some(cx.waker().clone());
             }
-            if Pin::new(&mut *server).poll(cx).is_ready() {
-                return Poll::Ready(End::Finished);
+            if let Poll::Ready(outcome) = Pin::new(&mut *server).poll(cx) {
+                return Poll::Ready(if outcome.is_ok() { End::Finished } else { End::Failed });
             }
             let mut activity = self.activity.lock();
-            if activity.is_idle() && activity.app_closed {
+            let has_closed = activity.client != Presence::Open;
+            if activity.client == Presence::Gone {
                 return Poll::Ready(End::Abandoned);
             }
+            if activity.is_idle() && activity.app_closed {
+                return Poll::Ready(End::Finished);
+            }
             if activity.is_idle()
-                && (activity.client_closed || drain.has_begun() || AWAKE.load(Relaxed) > MAX_AWAKE)
+                && (has_closed || drain.has_begun() || AWAKE.load(Relaxed) > max_awake)
             {
                 return Poll::Ready(End::Idle);
             }
-            if activity.client_closed && !std::mem::replace(&mut saw_close, true) {
+            if has_closed && !std::mem::replace(&mut saw_close, true) {
                 tick.as_mut().reset(Instant::now() + HALF_CLOSE_PATIENCE);
             }
             while tick.as_mut().poll(cx).is_ready() {
-                tick.as_mut().reset(Instant::now() + TICK);
+                let length = if has_closed { HALF_CLOSE_PATIENCE } else { TICK };
+                tick.as_mut().reset(Instant::now() + length);
                 let (had_request, had_bytes) = activity.take_news();
                 stalled_ticks =
                     if activity.awaits_upload() && !had_bytes { stalled_ticks + 1 } else { 0 };
@@ -180,39 +227,66 @@ impl Session {
                     return Poll::Ready(End::Idle);
                 } else if stalled_ticks >= MAX_STALLED_TICKS {
                     return Poll::Ready(End::Stalled);
-                } else if saw_close && !activity.app_is_slow {
-                    if activity.uploads > 0 || self.connection.holds_capacity.load(Relaxed) {
-                        return Poll::Ready(End::Abandoned);
-                    }
-                    activity.pass_on_close();
+                } else if has_closed && !self.attend_half_close(&mut activity, cx.waker()) {
+                    return Poll::Ready(End::Abandoned);
                 }
             }
             Poll::Pending
         })
         .await
     }
+
+    /// Runs each tick after the client has finished sending. False if the request is to be dropped.
+    fn attend_half_close(&self, activity: &mut Activity, supervisor: &Waker) -> bool {
+        if activity.client == Presence::Doubtful && !activity.client_is_slow {
+            if !activity.is_replying {
+                activity.client = Presence::ProbeDue;
+                supervisor.wake_by_ref();
+            } else if self.connection.holds_capacity.load(Relaxed) {
+                // In a silent stream there is nothing to probe with, and others may be waiting.
+                return false;
+            }
+        }
+        if !activity.app_is_slow {
+            if activity.uploads > 0 {
+                return false;
+            }
+            activity.pass_on_close();
+        }
+        true
+    }
 }
 
-fn is_partial(head: &[u8]) -> bool {
-    let mut headers = [const { std::mem::MaybeUninit::uninit() }; 100];
-    let parsed = httparse::Request::new(&mut []).parse_with_uninit_headers(head, &mut headers);
-    head.len() < MAX_HEAD_BYTES && parsed == Ok(httparse::Status::Partial)
+/// The first `seen` bytes are known to be partial. A head is parsed again only when a new line has
+/// ended, so one that comes a byte at a time costs little more.
+fn is_partial(head: &[u8], seen: usize) -> bool {
+    let parse = || {
+        let mut headers = [const { std::mem::MaybeUninit::uninit() }; MAX_HEADERS];
+        httparse::Request::new(&mut []).parse_with_uninit_headers(head, &mut headers)
+    };
+    head.len() <= MAX_HEAD_BYTES
+        && ((seen > 0 && !head[seen..].contains(&b'\n'))
+            || parse() == Ok(httparse::Status::Partial))
 }
 
 pub(super) async fn time_out(client: &mut TcpStream) {
-    let _ = client.try_write(
-        b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: 0\r\n\r\n",
-    );
-    let _ = client.shutdown().await;
-    linger(client).await;
+    refuse(client, StatusCode::REQUEST_TIMEOUT).await;
+}
+
+/// Sends a last reply on a connection that hyper does not have.
+pub(super) async fn refuse(client: &mut TcpStream, status: StatusCode) {
+    let reply = format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: 0\r\n\r\n");
+    let _ = client.try_write(reply.as_bytes());
+    Box::pin(linger(client)).await;
 }
 
 async fn linger(client: &mut TcpStream) {
-    let mut scrap = Vec::with_capacity(4096);
+    let _ = client.shutdown().await;
+    let mut scrap = Vec::with_capacity(16 * 1024);
     let discard = async {
-        while client.read_buf(&mut scrap).await.is_ok_and(|count| count > 0) {
+        while let Ok(Ok(1..)) = timeout(LINGER_PAUSE, client.read_buf(&mut scrap)).await {
             scrap.clear();
         }
     };
-    let _ = timeout(LINGER, discard).await;
+    let _ = timeout(LINGER_TOTAL, discard).await;
 }

@@ -1,11 +1,16 @@
 //! HTTP/2 without TLS, gRPC included.
 
+mod deadline;
+mod upload;
+
 use std::{error::Error, io::Cursor, pin::pin, sync::Arc};
 
 use bytes::BytesMut;
 use http::{Request, Response};
 use hyper::{
-    body::Incoming, client::conn::http2 as client, server::conn::http2 as server,
+    body::{Body as _, Incoming},
+    client::conn::http2 as client,
+    server::conn::http2 as server,
     service::service_fn,
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -15,6 +20,7 @@ use tokio::{
     sync::{Mutex, Notify},
 };
 
+use self::{deadline::HeadDeadline, upload::Upload};
 use super::{Connection, MAX_HEAD_BYTES};
 use crate::{
     body::{Body, BoxError},
@@ -37,7 +43,8 @@ pub(super) async fn serve(connection: Connection, client: TcpStream, sent: Bytes
     let session =
         Arc::new(Session { connection, app: Mutex::new(None), app_is_leaving: Arc::default() });
     let (from_client, to_client) = client.into_split();
-    let io = TokioIo::new(tokio::io::join(Cursor::new(sent).chain(from_client), to_client));
+    let from_client = HeadDeadline::new(Cursor::new(sent).chain(from_client));
+    let io = TokioIo::new(tokio::io::join(from_client, to_client));
     let mut server = pin!(
         server::Builder::new(TokioExecutor::new())
             .auto_date_header(false)
@@ -51,7 +58,7 @@ pub(super) async fn serve(connection: Connection, client: TcpStream, sent: Bytes
         biased;
         _ = server.as_mut() => return,
         () = session.app_is_leaving.notified() => {}
-        () = session.connection.sidecar.drain.begun() => {}
+        () = session.connection.sidecar.drain.begun_cheaply() => {}
     }
     server.as_mut().graceful_shutdown();
     let _ = server.await;
@@ -63,7 +70,20 @@ impl Session {
         request: Request<Incoming>,
     ) -> Result<Response<Body>, BoxError> {
         let is_grpc = problem::is_grpc(request.headers());
+        let request = request.map(|body| {
+            // gRPC clients take the reset well, and their streams may never end.
+            if is_grpc || body.is_end_stream() {
+                body.into()
+            } else {
+                Body::boxed(Upload::from(body))
+            }
+        });
         match inbound::serve(&self.connection, request, |request| self.forward(request)).await {
+            // The app said goodbye before it saw this request, so the client may safely send it again.
+            Err(error) if was_never_seen(&*error) => {
+                self.app_is_leaving.notify_one();
+                Err(h2::Error::from(h2::Reason::REFUSED_STREAM).into())
+            }
             // Returned as an error, the app's reset reaches the client with its own code.
             Err(error) if !is_reset(&*error) => {
                 Ok(problem::bad_gateway(self.connection.sidecar, &*error, is_grpc))
@@ -74,6 +94,16 @@ impl Session {
 
     async fn forward(&self, mut request: Request<Body>) -> Result<Response<Body>, BoxError> {
         self.connection.add_forwarded_for(request.headers_mut());
+        let used = self.app.lock().await.clone();
+        if let Some(mut sender) = used {
+            match sender.try_send_request(request).await {
+                Ok(response) => return Ok(response.map(Body::Incoming)),
+                Err(mut failure) => match failure.take_message() {
+                    Some(unsent) => request = unsent,
+                    None => return Err(failure.into_error().into()),
+                },
+            }
+        }
         let sending = {
             let mut app = self.app.lock().await;
             match app.as_mut().filter(|sender| !sender.is_closed()) {
@@ -81,16 +111,11 @@ impl Session {
                 None => app.insert(Box::pin(self.dial()).await?).send_request(request),
             }
         };
-        let response = sending.await.inspect_err(|error| {
-            if cause(error).is_some_and(h2::Error::is_go_away) {
-                self.app_is_leaving.notify_one();
-            }
-        });
-        Ok(response?.map(Body::Incoming))
+        Ok(sending.await?.map(Body::Incoming))
     }
 
     async fn dial(&self) -> Result<client::SendRequest<Body>, BoxError> {
-        let stream = self.connection.destination.dial().await?;
+        let stream = self.connection.dial().await?;
         let (sender, link) = client::Builder::new(TokioExecutor::new())
             .max_header_list_size(MAX_HEAD_BYTES as u32)
             .initial_stream_window_size(STREAM_WINDOW)
@@ -104,6 +129,14 @@ impl Session {
         });
         Ok(sender)
     }
+}
+
+fn was_never_seen(error: &(dyn Error + 'static)) -> bool {
+    let is_goodbye = |cause: &h2::Error| {
+        cause.is_go_away() && cause.is_remote() && cause.reason() == Some(h2::Reason::NO_ERROR)
+    };
+    error.downcast_ref().is_some_and(hyper::Error::is_canceled)
+        || cause(error).is_some_and(is_goodbye)
 }
 
 fn is_reset(error: &(dyn Error + 'static)) -> bool {

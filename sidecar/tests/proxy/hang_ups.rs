@@ -1,0 +1,51 @@
+//! Clients that finish sending, and clients that leave.
+
+use super::rig::*;
+use crate::support::*;
+
+const SLOT: &str = "GET /slot HTTP/1.1\r\n\r\n";
+
+#[tokio::test]
+async fn a_client_that_half_closes_keeps_its_slot_and_gets_a_slow_reply() {
+    let rig = Rig::start().await;
+    let (mut client, mut app) = rig.pass(SLOT).await;
+    client.half_close().await;
+    app.expect_close().await;
+    rig.client(SLOT).await.reply(429).await;
+    app.send(OK).await;
+    client.reply(200).await;
+    client.expect_close().await;
+}
+
+#[tokio::test]
+async fn a_slot_comes_back_when_its_client_leaves_though_the_app_never_notices() {
+    for (reply, resets) in [("", false), ("", true), ("HTTP/1.1 200 OK\r\n\r\n", false)] {
+        let rig = Rig::start().await;
+        let (mut client, mut app) = rig.pass(SLOT).await;
+        if !reply.is_empty() {
+            app.send(reply).await;
+            client.head().await;
+        }
+        rig.client(SLOT).await.reply(429).await;
+        if resets {
+            client.reset()
+        } else {
+            drop(client)
+        }
+        let address = rig.sidecar.inbound();
+        let retry = eventually("the slot is free", async || {
+            Call::get("/slot").to(address).await.status != 429
+        });
+        tokio::join!(retry, async { rig.app().await.send(OK).await });
+    }
+}
+
+#[tokio::test]
+async fn an_upload_that_is_cut_short_never_looks_whole() {
+    let rig = Rig::start().await;
+    let (mut client, mut app) =
+        rig.pass("PUT / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n").await;
+    client.half_close().await;
+    app.expect_close().await;
+    client.expect_close().await;
+}
