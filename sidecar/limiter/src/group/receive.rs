@@ -71,7 +71,9 @@ impl Group {
     /// Settles which boots are talking. False if the message is from or for an earlier one.
     fn recognize(&mut self, from: PodId, message: &Message, out: &mut Output, now: Now) -> bool {
         let link = self.link(from, now);
-        if message.boot == link.old_boot {
+        if message.boot == link.old_boot && link.suspect_since.is_none() {
+            // Unless it was the other way round, and the boot on record is the one that is gone.
+            link.ping();
             return false;
         }
         if link.boot == 0 {
@@ -107,7 +109,9 @@ impl Group {
         let Some(heartbeat) = &message.heartbeat else { return };
         for pod in self.roster.merge(heartbeat, now) {
             self.spread_news(now);
-            if self.links.get(&pod).is_some_and(|link| link.suspect_since.is_some()) {
+            if self.roster.get(pod).is_some_and(|member| member.has_left()) {
+                self.lose(pod, out, now);
+            } else if self.links.get(&pod).is_some_and(|link| link.suspect_since.is_some()) {
                 self.link(pod, now).resend(now);
             }
         }
@@ -187,6 +191,7 @@ impl Group {
         let sane = !matches!(answer, Some(None));
         let answer =
             answer.flatten().unwrap_or(wire::Answer { id: question.id, ..Default::default() });
+        self.send_advances(id, out, now);
         if self.roster.get(from).is_some() {
             self.send(from, id, key, Kind::Answer(answer), now);
         }

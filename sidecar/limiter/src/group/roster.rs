@@ -183,13 +183,13 @@ impl Roster {
         }
     }
 
-    /// Takes a peer's news, and gives the pods that it brings back.
+    /// Takes a peer's news, and gives the pods that it brings back or says have left.
     pub fn merge(&mut self, heartbeat: &wire::Heartbeat, now: Now) -> Vec<PodId> {
         let same_list = heartbeat.roster == self.hash;
         if !same_list {
             self.disputed_until = now.mono + 5 * SECOND;
         }
-        let mut revived = Vec::new();
+        let mut changed = Vec::new();
         for (theirs, &code) in heartbeat.ages.iter().enumerate() {
             let at = match heartbeat.pods.get(theirs) {
                 _ if same_list => Some(theirs).filter(|at| *at < self.members.len()),
@@ -209,11 +209,11 @@ impl Roster {
                 }
                 _ => Presence::Heard(heard),
             };
-            if self.set_at(at, presence, now) {
-                revived.push(member.pod);
+            if self.set_at(at, presence, now) || code == LEFT {
+                changed.push(member.pod);
             }
         }
-        revived
+        changed
     }
 
     /// The next neighbour to send a heartbeat to, and every other time, a missing pod to look for.

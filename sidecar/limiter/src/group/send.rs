@@ -68,20 +68,24 @@ impl Group {
         }
     }
 
-    pub(super) fn send_notices(&mut self, at: usize, out: &mut Output, now: Now) {
+    pub(super) fn send_advances(&mut self, id: LimitId, out: &mut Output, now: Now) {
+        let advances = self.limit(id, out, now).map(|(limit, _)| mem::take(&mut limit.advances));
+        for (to, key, advance) in advances.into_iter().flatten() {
+            if self.roster.is_up(to) {
+                self.send_if_listening(to, id, key, Kind::Advance(advance), now);
+            }
+        }
+    }
+
+    fn send_notices(&mut self, at: usize, out: &mut Output, now: Now) {
         let id = self.limits[at].spec.id;
+        self.send_advances(id, out, now);
         let mut notices = mem::take(&mut self.limits[at].notices);
-        notices.dedup_by(|a, b| a == b && !matches!(a, Notice::Advance { .. }));
+        notices.sort_unstable();
+        notices.dedup();
         for notice in notices {
             let (limit, cx) = (&self.limits[at], Context { routes: &self.routes, out, now });
             let key = match notice {
-                Notice::Advance { to, key, by, after } => {
-                    if self.roster.is_up(to) {
-                        let advance = wire::Advance { by, after: now.until(after) };
-                        self.send_if_listening(to, id, key, Kind::Advance(advance), now);
-                    }
-                    continue;
-                }
                 Notice::Blocked(key) if !limit.admits_alone(key, &cx) => continue,
                 Notice::Low(key) | Notice::Blocked(key) | Notice::Paused(key) => key,
             };

@@ -207,12 +207,12 @@ impl Limit {
     /// Notes spending that the arbiter has yet to hear of. Half the allowance spent is urgent.
     #[inline]
     pub(super) fn owe(&mut self, place: Place, rule: &Rule, spend: Spend, cx: &mut Context) {
-        let allowance = self.allowance(place, rule, self.smallest_cost, cx);
+        let threshold = self.urgent_above(place, rule, cx);
         let (key, now) = (self.table[place].key, cx.now);
         let reachable = matches!(self.route(key, cx.routes), Route::Remote(_));
         self.accounts.update(key, cx, |account| {
             account.unsent.add(spend, rule, now);
-            let urgent = reachable && account.unsent.volume() > allowance / 2;
+            let urgent = reachable && account.unsent.volume() > threshold;
             if urgent { Listed::Urgent } else { Listed::NextRound }
         });
     }
@@ -319,10 +319,10 @@ impl Limit {
             return;
         };
         account.release_queued(cx.out);
-        let allowance = self.allowance(place, rule, self.smallest_cost, cx);
+        let threshold = self.urgent_above(place, rule, cx);
         self.accounts.update(key, cx, |account| {
             let pressing = account.at_most.is_some() || account.paused || account.recount;
-            let urgent = pressing || account.unsent.volume() > allowance / 2;
+            let urgent = pressing || account.unsent.volume() > threshold;
             if urgent { Listed::Urgent } else { Listed::NextRound }
         });
     }
@@ -370,6 +370,8 @@ impl Limit {
         };
         let whole = answer.rulings.len() == open.waiters.len()
             && answer.rulings.iter().all(|one| one.wait <= 3 * CENTURY);
+        let busy = self.marks.paces.contains_key(&key)
+            || self.table.get(key).is_some_and(|slot| slot.told_within(ROUND, cx.now));
         let level = answer.level.as_ref().filter(|_| whole);
         let adopted =
             level.is_some_and(|level| self.set_level(key, level, Adopt::Replace, sent, cx));
@@ -387,13 +389,17 @@ impl Limit {
             let ruling = match ruling.kind() {
                 Kind::Pass => Ruling::Pass(ruling.wait.min(waiter.patience)),
                 Kind::Later => Ruling::Later(ruling.wait.min(waiter.patience)),
+                Kind::Unsure => Ruling::Unsure(ruling.wait.min(ROUND)),
                 Kind::Refuse => Ruling::Refuse(ruling.wait),
             };
             match (ruling, &mut self.table[place].usage) {
                 (Ruling::Pass(_), Usage::Slots(slots)) => {
                     slots.mine = slots.mine.saturating_add(waiter.cost)
                 }
-                (Ruling::Refuse(_), _) => self.hold(key, &rule, waiter.cost, cx.now),
+                (_, Usage::Slots(_)) => {}
+                (Ruling::Refuse(wait), _) if waiter.patience == rule.patience => {
+                    self.marks.hold(key, waiter.cost, sent.mono + wait.min(ROUND))
+                }
                 _ => {}
             }
             let charge = Charge { limit: self.spec.id, key, cost: waiter.cost };
@@ -403,6 +409,14 @@ impl Limit {
                 ruling,
                 at: sent.mono,
             });
+        }
+        if busy {
+            self.note_pace(
+                key,
+                &rule,
+                open.spends.charged().saturating_add(answer.granted),
+                cx.now,
+            );
         }
         self.note_holding(place);
         self.follow_up(place, &rule, cx);

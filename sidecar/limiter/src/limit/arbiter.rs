@@ -7,13 +7,13 @@ use super::table::Place;
 use super::{Adopt, Context, Limit, Ruling, Spend};
 use crate::group::Route;
 use crate::output::Event;
-use crate::time::DAY;
+use crate::time::{DAY, ROUND};
 use crate::usage::{Rule, Usage};
 use crate::wire::{self, ruling::Kind};
 use crate::{Algorithm, KeyId, Lower, Now, PodId};
 
 /// News that cannot wait for a pod to ask.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Notice {
     /// For every pod: the key has half of what some of them think, or less.
     Low(KeyId),
@@ -21,8 +21,6 @@ pub(crate) enum Notice {
     Blocked(KeyId),
     /// For every pod.
     Paused(KeyId),
-    /// For a pod with bookings: see [`Event::Advance`].
-    Advance { to: PodId, key: KeyId, by: u64, after: u64 },
 }
 
 impl Limit {
@@ -59,27 +57,6 @@ impl Limit {
         }
     }
 
-    /// Allowances are a quarter of what pods think is left, so they stay within what really is
-    /// left as long as all pods hear of each halving.
-    fn announce_if_low(&mut self, place: Place, rule: &Rule, cx: &mut Context) {
-        if !self.has_allowance(rule, self.smallest_cost, cx.routes) {
-            return;
-        }
-        let remembered = self.memory(rule) / 2;
-        let slot = &mut self.table[place];
-        let believed =
-            if slot.told_within(remembered, cx.now) { slot.told as u64 } else { rule.capacity };
-        let left = slot.usage.left(rule, cx.now);
-        if left < believed / 2 && believed / cx.routes.members >= self.smallest_cost {
-            slot.tell(left, cx.now);
-            self.notices.push(Notice::Low(slot.key));
-        }
-    }
-
-    pub fn admits_alone(&self, key: KeyId, cx: &Context) -> bool {
-        self.has_allowance(&self.rule(key), self.smallest_cost, cx.routes)
-    }
-
     /// Puts a charge or a refund into the key's usage.
     pub(super) fn apply(&mut self, place: Place, rule: &Rule, spend: Spend, cx: &mut Context) {
         let (key, now) = (self.table[place].key, cx.now);
@@ -111,7 +88,8 @@ impl Limit {
             if to == cx.routes.me {
                 cx.out.events.push_back(Event::Advance { limit: self.spec.id, key, by, after });
             } else {
-                self.notices.push(Notice::Advance { to, key, by, after });
+                self.advances.push((to, key, wire::Advance { by, after: cx.now.until(after) }));
+                cx.out.wake_at(0);
             }
         }
     }
@@ -152,6 +130,7 @@ impl Limit {
         {
             self.lower(key, lower, cx);
         }
+        self.announce_if_low(place, &rule, cx);
         let mut answer = wire::Answer { id: question.id, ..Default::default() };
         for ask in &question.asks {
             let ask = Ask {
@@ -166,14 +145,16 @@ impl Limit {
             let (kind, wait) = match if unfit {
                 Ruling::Refuse(rule.per)
             } else {
-                self.judge(place, &rule, ask, now)
+                self.judge(place, &rule, ask, cx)
             } {
                 Ruling::Pass(wait) => (Kind::Pass, wait),
                 Ruling::Later(wait) => (Kind::Later, wait),
+                Ruling::Unsure(wait) => (Kind::Unsure, wait),
                 Ruling::Refuse(wait) => (Kind::Refuse, wait),
             };
             if kind == Kind::Pass {
                 answer.granted = answer.granted.saturating_add(ask.cost);
+                self.announce_if_low(place, &rule, cx);
             }
             answer.rulings.push(wire::Ruling { kind: kind.into(), wait });
         }
@@ -219,7 +200,10 @@ impl Limit {
         sent: Now,
         cx: &Context,
     ) {
-        if let Some(floor) = Usage::from_wire(floor, rule, cx.routes.me, sent) {
+        // Read as a round older than it is. It is mostly this pod's own level come back, and the
+        // time in transit would otherwise count as usage, again with each question.
+        let written = sent.at(sent.mono.saturating_sub(ROUND));
+        if let Some(floor) = Usage::from_wire(floor, rule, cx.routes.me, written) {
             self.table[place].usage.merge(floor, rule, cx.now);
         }
     }

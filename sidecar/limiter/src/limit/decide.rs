@@ -6,12 +6,9 @@ use super::judge::Ask;
 use super::table::Place;
 use super::{Context, Limit, Notice, Ruling, Spend};
 use crate::group::{Fraction, Route, Routes};
-use crate::time::{DAY, HOUR, ROUND, SECOND, nanos};
-use crate::usage::{LEASE, Rule, Usage};
+use crate::time::{DAY, ROUND, SECOND, nanos};
+use crate::usage::{Rule, Usage};
 use crate::{Algorithm, Charge, KeyId, Lower, Now, Reading, Refusal, WhenIsolated};
-
-/// Together, pods admit at most one part in this of what is left without the arbiter knowing.
-const CAUTION: u64 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
@@ -25,6 +22,8 @@ pub(crate) enum Step {
 enum Way {
     Judge(Ask),
     Admit,
+    /// Admitted and not charged.
+    Waive,
     Other(Step),
 }
 
@@ -41,7 +40,7 @@ impl Limit {
         self.fill(reading, &self.table[place].usage, &rule, cx.now);
         match self.way(place, &rule, charge.cost, waited, false, cx) {
             Way::Judge(ask) => Step::Ruled(self.consider(place, &rule, ask, cx.now)),
-            Way::Admit => Step::Ruled(Ruling::Pass(0)),
+            Way::Admit | Way::Waive => Step::Ruled(Ruling::Pass(0)),
             Way::Other(step) => step,
         }
     }
@@ -62,17 +61,19 @@ impl Limit {
         self.smallest_cost = self.smallest_cost.min(cost.max(1));
         let step = match self.way(place, &rule, cost, waited, given_up, cx) {
             Way::Judge(ask) => {
-                let ruling = self.judge(place, &rule, ask, cx.now);
-                if matches!(ruling, Ruling::Refuse(_)) && self.route(key, cx.routes) != Route::Alone
-                {
-                    self.hold(key, &rule, cost, cx.now);
+                let ruling = self.judge(place, &rule, ask, cx);
+                if !self.notices.is_empty() {
                     self.record(place, &rule, None, cx);
                 }
                 Step::Ruled(ruling)
             }
             Way::Admit => {
-                self.admit(place, &rule, cost, cx.now);
+                self.table[place].usage.charge(&rule, cost, cx.now, cx.now);
                 Step::Ruled(Ruling::Pass(0))
+            }
+            Way::Waive => {
+                self.fill(reading, &self.table[place].usage, &rule, cx.now);
+                return Step::Ruled(Ruling::Pass(0));
             }
             Way::Other(step) => step,
         };
@@ -118,7 +119,13 @@ impl Limit {
         if route == Route::Cut || cx.routes.isolated() {
             match self.spec.when_isolated {
                 WhenIsolated::Deny => return Way::Other(Step::Denied(Refusal::Isolated)),
-                WhenIsolated::Allow => return Way::Admit,
+                WhenIsolated::Allow => {
+                    // A rate must not run up a debt that locks users out afterwards.
+                    let counted =
+                        matches!(rule.algorithm, Algorithm::FixedWindow | Algorithm::Concurrent)
+                            || self.table[place].usage.wait(rule, need, cx.now) == 0;
+                    return if counted { Way::Admit } else { Way::Waive };
+                }
                 WhenIsolated::Share => {}
             }
         }
@@ -126,27 +133,12 @@ impl Limit {
         if route == Route::Cut || given_up {
             return Way::Judge(Ask { fraction: cx.routes.own_share(), ..ask });
         }
-        if let Some(wait) = self.held_for(place, rule, ask, cx.now) {
-            return Way::Other(Step::Ruled(Ruling::Refuse(wait)));
-        }
+
         match route {
             Route::Remote(_) => self.way_on_copy(place, rule, ask, cx),
             Route::Awaiting => Way::Other(Step::Ask),
             _ => Way::Judge(ask),
         }
-    }
-
-    /// How long to refuse for, during a hold.
-    #[inline]
-    fn held_for(&self, place: Place, rule: &Rule, ask: Ask, now: Now) -> Option<u64> {
-        let hold = self.marks.holds.get(&self.table[place].key)?;
-        (hold.until > now.mono && ask.cost.max(1) >= hold.need).then(|| {
-            let wait = match self.consider(place, rule, ask, now) {
-                Ruling::Refuse(wait) => wait,
-                _ => 0,
-            };
-            wait.max(now.until(hold.until))
-        })
     }
 
     #[inline]
@@ -165,42 +157,10 @@ impl Limit {
         let trusted = slot.told_within(if self.has_refunds { ROUND } else { SECOND }, cx.now)
             && rule.algorithm != Algorithm::Concurrent
             && self.spec.block_for.is_zero();
-        let certain = trusted || self.marks.blocked_for(slot.key, cx.now) > 0;
+        let certain = trusted || self.marks.closed_for(slot.key, ask.cost, cx.now) > 0;
         match ruling {
             Ruling::Refuse(_) | Ruling::Later(_) if certain => Way::Other(Step::Ruled(ruling)),
             _ => Way::Other(Step::Ask),
-        }
-    }
-
-    /// How much this pod may have admitted that the arbiter has not acknowledged.
-    pub(super) fn allowance(&self, place: Place, rule: &Rule, need: u64, cx: &Context) -> u64 {
-        let slot = &self.table[place];
-        if !self.has_allowance(rule, need, cx.routes) {
-            return 0;
-        }
-        let mut left = slot.usage.left(rule, cx.now);
-        if slot.told_within(self.memory(rule), cx.now) {
-            // The copy has refilled since, but other pods may have taken that.
-            left = left.min(slot.told as u64);
-        } else if cx.now.mono < self.crowded_until {
-            return 0;
-        }
-        let each = left / cx.routes.members;
-        if each >= need { need.max(each / CAUTION) } else { 0 }
-    }
-
-    pub(super) fn has_allowance(&self, rule: &Rule, need: u64, routes: &Routes) -> bool {
-        rule.algorithm != Algorithm::LeakyBucket
-            && self.spec.ramp.is_none()
-            && need.saturating_mul(CAUTION * routes.members) <= rule.capacity
-    }
-
-    /// How long a pod bears in mind that a key was low. The arbiter repeats it twice as often.
-    pub(super) fn memory(&self, rule: &Rule) -> u64 {
-        match rule.algorithm {
-            Algorithm::Concurrent => LEASE,
-            _ if rule.capacity == rule.limit => rule.per.clamp(SECOND, HOUR),
-            _ => rule.time_for(rule.capacity).clamp(SECOND, HOUR),
         }
     }
 
@@ -210,15 +170,6 @@ impl Limit {
         let budget = self.base.algorithm == Algorithm::FixedWindow && self.base.per >= DAY;
         let shared = self.spec.when_isolated == WhenIsolated::Share && self.is_shared();
         if shared && (budget || routes.isolated()) { routes.side() } else { Fraction::WHOLE }
-    }
-
-    /// A pod that allows everything while isolated must not run up a debt for afterwards.
-    fn admit(&mut self, place: Place, rule: &Rule, cost: u64, now: Now) {
-        let usage = &mut self.table[place].usage;
-        let counted = matches!(rule.algorithm, Algorithm::FixedWindow | Algorithm::Concurrent);
-        if counted || usage.wait(rule, cost, now) == 0 {
-            usage.charge(rule, cost, now, now);
-        }
     }
 
     /// A charge or a refund that needs nobody's leave.
@@ -269,11 +220,8 @@ impl Limit {
     }
 
     /// What to tell a client that was refused for `wait`.
-    pub fn retry_after(&self, key: KeyId, wait: u64, now: Now) -> Refusal {
-        let least = match self.base.algorithm {
-            Algorithm::Concurrent => SECOND,
-            _ => self.marks.holds.get(&key).map_or(1, |hold| now.until(hold.until)),
-        };
-        Refusal::RetryAfter(Duration::from_nanos(wait.max(least).max(1)))
+    pub fn retry_after(&self, wait: u64) -> Refusal {
+        let least = if self.base.algorithm == Algorithm::Concurrent { SECOND } else { 1 };
+        Refusal::RetryAfter(Duration::from_nanos(wait.max(least)))
     }
 }

@@ -2,9 +2,10 @@
 
 use smallvec::SmallVec;
 
+use super::allowance::Pace;
 use super::table::Place;
-use super::{Limit, Notice, Spend};
-use crate::group::Fraction;
+use super::{Context, Limit, Notice, Spend};
+use crate::group::{Fraction, Route};
 use crate::hash::{Map, Seed, prune};
 use crate::time::{ROUND, nanos, scale};
 use crate::usage::{Rule, SLOT_POLL, Usage};
@@ -17,6 +18,8 @@ pub(crate) enum Ruling {
     Pass(u64),
     /// Not charged, but worth holding to try again.
     Later(u64),
+    /// Not charged, as the arbiter cannot tell yet. Ask again, whatever the request's patience.
+    Unsure(u64),
     Refuse(u64),
 }
 
@@ -37,10 +40,13 @@ pub(super) struct Marks {
     pub holds: Map<KeyId, Hold>,
     pub queues: Map<KeyId, Queue>,
     pub shares: Map<KeyId, Share>,
+    pub paces: Map<KeyId, Pace>,
+    /// Until when a quarter of the burst is kept back.
+    pub reserves: Map<KeyId, u64>,
 }
 
-/// After a refusal, a pod refuses alone for a moment. That spares the arbiter a flood, and as the
-/// arbiter does the same, its own requests get no more than their part.
+/// After a refusal, the arbiter refuses a key for a moment while room builds up, and so does each pod
+/// that it tells. That spares it a flood, and as the moment is the same for all, it favours none.
 #[derive(Clone, Copy)]
 pub(super) struct Hold {
     pub until: u64,
@@ -71,12 +77,31 @@ impl Marks {
             holds: Map::with_hasher(seed.clone()),
             queues: Map::with_hasher(seed.clone()),
             shares: Map::with_hasher(seed.clone()),
+            paces: Map::with_hasher(seed.clone()),
+            reserves: Map::with_hasher(seed.clone()),
         }
     }
 
     #[inline]
     pub fn blocked_for(&self, key: KeyId, now: Now) -> u64 {
         self.blocks.get(&key).map_or(0, |until| now.until(*until))
+    }
+
+    #[inline]
+    fn held_for(&self, key: KeyId, cost: u64, now: Now) -> u64 {
+        self.holds
+            .get(&key)
+            .filter(|hold| cost.max(1) >= hold.need)
+            .map_or(0, |hold| now.until(hold.until))
+    }
+
+    /// How long `cost` is refused for, whatever room there is.
+    pub fn closed_for(&self, key: KeyId, cost: u64, now: Now) -> u64 {
+        self.blocked_for(key, now).max(self.held_for(key, cost, now))
+    }
+
+    pub fn hold(&mut self, key: KeyId, cost: u64, until: u64) {
+        self.holds.insert(key, Hold { until, need: cost.max(1) });
     }
 
     pub fn block(&mut self, key: KeyId, until: u64) {
@@ -89,6 +114,8 @@ impl Marks {
         self.holds.remove(&key);
         self.queues.remove(&key);
         self.shares.remove(&key);
+        self.paces.remove(&key);
+        self.reserves.remove(&key);
     }
 
     pub fn clear_for_edit(&mut self) {
@@ -98,6 +125,8 @@ impl Marks {
 
     pub fn expire(&mut self, now: Now) {
         prune(&mut self.blocks, |_, until| *until > now.mono);
+        prune(&mut self.reserves, |_, until| *until > now.mono);
+        prune(&mut self.paces, |_, pace| pace.is_recent(now));
         prune(&mut self.holds, |_, hold| hold.until > now.mono);
         prune(&mut self.queues, |_, queue| {
             queue.pods.retain(|(_, last)| *last > now.mono);
@@ -122,6 +151,15 @@ impl Limit {
             let may_wait = wait <= ask.patience && self.spec.block_for.is_zero();
             return if may_wait { Ruling::Later(blocked) } else { Ruling::Refuse(wait) };
         }
+        let held = self.marks.held_for(slot.key, ask.cost, now);
+        if held > 0 {
+            return Ruling::Refuse(held.max(wait.saturating_sub(ask.patience)));
+        }
+        let reserved =
+            if wait <= ask.patience { self.reserved_for(place, rule, ask.cost, now) } else { 0 };
+        if reserved > 0 {
+            return Ruling::Unsure(reserved);
+        }
         if wait == 0 {
             return Ruling::Pass(0);
         }
@@ -139,7 +177,8 @@ impl Limit {
 
     /// Rules, and charges what passes.
     #[inline]
-    pub(super) fn judge(&mut self, place: Place, rule: &Rule, ask: Ask, now: Now) -> Ruling {
+    pub(super) fn judge(&mut self, place: Place, rule: &Rule, ask: Ask, cx: &Context) -> Ruling {
+        let now = cx.now;
         let mut ruling = self.consider(place, rule, ask, now);
         let key = self.table[place].key;
         match ruling {
@@ -157,6 +196,17 @@ impl Limit {
                 self.marks.block(key, now.mono + block);
                 self.notices.push(Notice::Blocked(key));
                 ruling = Ruling::Refuse(wait.max(block));
+            }
+            Ruling::Refuse(wait)
+                if ask.patience == rule.patience
+                    && self.route(key, cx.routes) != Route::Alone
+                    && self.marks.closed_for(key, ask.cost, now) == 0 =>
+            {
+                let time = harmless_hold(rule, ask.cost);
+                if time > wait {
+                    self.marks.hold(key, ask.cost, now.mono + time);
+                    ruling = Ruling::Refuse(time);
+                }
             }
             _ => {}
         }
@@ -180,20 +230,6 @@ impl Limit {
                 None => queue.pods.push((ask.pod, last)),
             }
         }
-    }
-
-    /// Starts a hold, if the algorithm loses nothing by room going unused that long.
-    pub(super) fn hold(&mut self, key: KeyId, rule: &Rule, cost: u64, now: Now) {
-        let need = cost.max(1);
-        let harmless = match rule.algorithm {
-            Algorithm::TokenBucket => rule.time_for(rule.capacity.saturating_sub(need)) / 4,
-            Algorithm::LeakyBucket => rule.patience / 4,
-            Algorithm::SlidingWindow => rule.per / 256,
-            _ => return,
-        };
-        // Random, or pods fall into a fixed order in which some always come just after another.
-        let time = self.random.u64(0..=harmless.min(ROUND));
-        self.marks.holds.insert(key, Hold { until: now.mono + time, need });
     }
 
     fn share_wait(&self, place: Place, rule: &Rule, ask: Ask, now: Now) -> u64 {
@@ -235,4 +271,15 @@ impl Limit {
     pub(super) fn share_in_use(&self, key: KeyId, rule: &Rule, now: Now) -> bool {
         self.marks.shares.get(&key).is_some_and(|share| share.usage.used(rule, now) > 0)
     }
+}
+
+/// How long room can go unused with none lost.
+fn harmless_hold(rule: &Rule, cost: u64) -> u64 {
+    let time = match rule.algorithm {
+        Algorithm::TokenBucket => rule.time_for(rule.capacity.saturating_sub(cost.max(1))) / 4,
+        Algorithm::LeakyBucket => rule.patience / 4,
+        Algorithm::SlidingWindow => rule.per / 256,
+        _ => 0,
+    };
+    time.min(ROUND)
 }

@@ -97,14 +97,16 @@ impl Limit {
         }
         let arbitrates = self.arbitrates(key, cx.routes);
         let slot = &mut self.table[place];
+        let expected = slot.usage.left(&rule, now);
         match how {
             Adopt::Replace => slot.usage.replace(usage),
             Adopt::Merge => slot.usage.merge(usage, &rule, now),
         }
-        if !arbitrates {
+        if !arbitrates && rule.same_window(sent.wall, now.wall) {
+            self.note_told(place, &rule, expected, now);
+        } else if !arbitrates {
             // While the two clocks are in different windows, the copy says nothing about room.
-            let agreed = rule.same_window(sent.wall, now.wall);
-            slot.tell(if agreed { slot.usage.left(&rule, now) } else { 0 }, now);
+            slot.tell(0, now);
         }
         if level.blocked > 0 {
             self.marks.block(key, sent.mono + level.blocked);

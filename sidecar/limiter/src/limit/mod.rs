@@ -1,6 +1,7 @@
 //! One limit on one pod: its keys, and its part in the protocol as a copy and as an arbiter.
 
 mod account;
+mod allowance;
 mod arbiter;
 mod checkpoint;
 mod counts;
@@ -25,7 +26,7 @@ use crate::group::{Route, Routes};
 use crate::hash::{Map, Seed, Set, shard_of};
 use crate::output::Output;
 use crate::usage::Rule;
-use crate::{KeyId, LimitSpec, Now, Scope};
+use crate::{KeyId, LimitSpec, Now, PodId, Scope, wire};
 
 /// What a limit needs of its surroundings for one call.
 pub(crate) struct Context<'a> {
@@ -46,6 +47,8 @@ pub(crate) struct Limit {
     changed: Set<KeyId>,
     /// What to tell other pods at once.
     pub notices: Vec<Notice>,
+    /// For pods with bookings. They must go before any answer that already counts the refund.
+    pub advances: Vec<(PodId, KeyId, wire::Advance)>,
     pub counts: Counts,
     demand: Demand,
     /// The smallest cost seen. A key with too little left for any pod to admit it alone needs no
@@ -71,6 +74,7 @@ impl Limit {
             accounts: Accounts::new(&hasher),
             changed: Set::with_hasher(hasher.clone()),
             notices: Vec::new(),
+            advances: Vec::new(),
             counts: Counts::new(now),
             demand: Demand::new(&hasher),
             smallest_cost: u64::MAX,

@@ -28,8 +28,14 @@ impl Slot {
         (self.told, self.told_at) = (left as f32, now.millis());
     }
 
+    #[inline]
+    pub fn told_age(&self, now: Now) -> Option<u64> {
+        self.told.is_finite().then(|| u64::from(now.millis().wrapping_sub(self.told_at)) * MS)
+    }
+
+    #[inline]
     pub fn told_within(&self, time: u64, now: Now) -> bool {
-        self.told.is_finite() && u64::from(now.millis().wrapping_sub(self.told_at)) * MS < time
+        self.told_age(now).is_some_and(|age| age < time)
     }
 }
 

@@ -35,6 +35,8 @@ pub(super) enum Next {
     Ask(usize),
     /// Try this charge again at this time.
     Sleep(usize, u64),
+    /// The same, but it is not being held, so it takes no place in a queue.
+    Retry(usize, u64),
 }
 
 impl Limiter {
@@ -88,7 +90,11 @@ impl Limiter {
             return Decision::Refuse;
         }
         if self.waiting.is_full() {
-            let blamed = if let Next::Ask(at) | Next::Sleep(at, _) = next { at } else { 0 };
+            let blamed = if let Next::Ask(at) | Next::Sleep(at, _) | Next::Retry(at, _) = next {
+                at
+            } else {
+                0
+            };
             readings[blamed].refusal = Some(Refusal::RetryAfter(std::time::Duration::from_secs(1)));
             self.refuse(charges, readings, trial, now);
             return Decision::Refuse;
@@ -129,8 +135,7 @@ impl Limiter {
                 );
             };
             let step = self.take(charges[at], &mut readings[at], progress, now);
-            if let Some(next) = self.follow(at, charges[at], &mut readings[at], step, now.mono, now)
-            {
+            if let Some(next) = self.follow(at, charges[at], &mut readings[at], step, now.mono) {
                 return next;
             }
             from = if all_fit { at + 1 } else { 0 };
@@ -165,8 +170,7 @@ impl Limiter {
             if let Step::Denied(_) | Step::Ruled(Ruling::Refuse(_)) = step {
                 // For real, as a refusal may start a block.
                 let step = self.take(charge, reading, progress, now);
-                refused |=
-                    self.follow(at, charge, reading, step, now.mono, now) == Some(Next::Refuse);
+                refused |= self.follow(at, charge, reading, step, now.mono) == Some(Next::Refuse);
             }
             all_fit &= step == Step::Ruled(Ruling::Pass(0));
             if reading.receipt.standing == Standing::Void {
@@ -219,7 +223,6 @@ impl Limiter {
         reading: &mut Reading,
         step: Step,
         ruled: u64,
-        now: Now,
     ) -> Option<Next> {
         let refusal = match step {
             Step::Ruled(Ruling::Pass(delay)) => {
@@ -227,11 +230,10 @@ impl Limiter {
                 return None;
             }
             Step::Ruled(Ruling::Later(wait)) => return Some(Next::Sleep(at, ruled + wait)),
+            Step::Ruled(Ruling::Unsure(wait)) => return Some(Next::Retry(at, ruled + wait)),
             Step::Ask => return Some(Next::Ask(at)),
             Step::Denied(refusal) => refusal,
-            Step::Ruled(Ruling::Refuse(wait)) => {
-                self.limit(charge.limit)?.0.retry_after(charge.key, wait, now)
-            }
+            Step::Ruled(Ruling::Refuse(wait)) => self.limit(charge.limit)?.0.retry_after(wait),
         };
         reading.refusal = Some(refusal);
         Some(Next::Refuse)

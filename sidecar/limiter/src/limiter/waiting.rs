@@ -10,7 +10,7 @@ use crate::decision::Standing;
 use crate::hash::{Map, Seed};
 use crate::limit::{Ruling, Spend, Step};
 use crate::output::Event;
-use crate::time::NEVER;
+use crate::time::{MS, NEVER};
 use crate::{Charge, KeyId, LimitId, Now, Readings, Refusal, Ticket, Verdict};
 
 /// Past this many waiting on one pod, a request that would wait is refused.
@@ -156,6 +156,7 @@ impl Limiter {
                 request.progress.held_since.get_or_insert(now.mono);
                 request.timer = Some(at.max(now.mono + 1));
             }
+            Next::Retry(_, at) => request.timer = Some(at.max(now.mono + MS)),
             Next::Ask(at) => {
                 let charge = request.charges[at];
                 let waited = self.waited(charge, request.progress, now);
@@ -287,7 +288,7 @@ impl Limiter {
             return;
         };
         let Next::Ask(at) = request.next else { return self.resume(ticket, request, now) };
-        match self.follow(at, charge, &mut request.readings[at], Step::Ruled(ruling), ruled, now) {
+        match self.follow(at, charge, &mut request.readings[at], Step::Ruled(ruling), ruled) {
             Some(next) => self.proceed(ticket, request, next, now),
             None => self.resume(ticket, request, now),
         }

@@ -1,0 +1,117 @@
+//! The long run, which rewrites the tables and the plot of `docs/accuracy.md`.
+
+use std::fmt::Write;
+use std::sync::Mutex;
+use std::{fs, thread};
+
+use headgate_limiter::Algorithm;
+
+use super::{CASES, Figure, Setting, Target, plot, scale};
+
+const DOCS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs");
+const SIZES: [usize; 4] = [3, 10, 50, 1000];
+
+/// A case's number, what it ran on, and its figures.
+type Measured = (usize, Setting, Vec<Figure>);
+
+fn measure_all(seed: u64) -> Vec<Measured> {
+    let mut jobs = Vec::new();
+    for pods in SIZES {
+        for (nth, case) in CASES.iter().enumerate().filter(|(_, case)| pods <= case.most_pods) {
+            let algorithms =
+                case.algorithms.iter().filter(|one| pods <= 50 || **one == Algorithm::TokenBucket);
+            jobs.extend(
+                algorithms.map(|&algorithm| (nth, Setting { pods, algorithm, seed, long: true })),
+            );
+        }
+    }
+    let (jobs, done) = (Mutex::new(jobs), Mutex::new(Vec::new()));
+    let next = || jobs.lock().unwrap().pop();
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(|| {
+                while let Some((nth, setting)) = next() {
+                    let figures = (CASES[nth].measure)(setting);
+                    for figure in figures.iter().filter(|figure| !figure.is_met()) {
+                        println!("MISSED with {setting:?}: {figure:?}");
+                    }
+                    done.lock().unwrap().push((nth, setting, figures));
+                }
+            });
+        }
+    });
+    done.into_inner().unwrap()
+}
+
+fn cell<'a>(figures: impl Iterator<Item = &'a Figure>) -> String {
+    let badness = |figure: &Figure| {
+        if let Target::AtMost(_) = figure.target { figure.value } else { -figure.value }
+    };
+    let Some(worst) = figures.max_by(|a, b| badness(a).total_cmp(&badness(b))) else {
+        return "–".into();
+    };
+    let digits = if worst.value == 0.0 || worst.unit == " calls" {
+        0
+    } else if worst.value < 10.0 {
+        2
+    } else {
+        1
+    };
+    let text = format!("{:.digits$}", worst.value);
+    if worst.is_met() { text } else { format!("**{text}**") }
+}
+
+fn table(measured: &[Measured]) -> String {
+    let mut table = String::from(
+        "| Case | Target | 3 pods | 10 | 50 | 1,000 | Other algorithms |\n|---|---|---|---|---|---|---|\n",
+    );
+    for nth in 0..CASES.len() {
+        let of_case: Vec<_> = measured.iter().filter(|one| one.0 == nth).collect();
+        for (row, figure) in of_case[0].2.iter().enumerate() {
+            let (Target::AtMost(bound) | Target::AtLeast(bound)) = figure.target;
+            let sign = if let Target::AtMost(_) = figure.target { "≤" } else { "≥" };
+            write!(table, "| {} | {sign} {bound}{} |", figure.name, figure.unit).unwrap();
+            for column in SIZES.map(Some).into_iter().chain([None]) {
+                let belongs = |setting: Setting| {
+                    (setting.algorithm == Algorithm::TokenBucket).then_some(setting.pods) == column
+                };
+                write!(
+                    table,
+                    " {} |",
+                    cell(of_case.iter().filter(|one| belongs(one.1)).map(|one| &one.2[row]))
+                )
+                .unwrap();
+            }
+            table.push('\n');
+        }
+    }
+    table
+}
+
+/// Replaces what stands between `<!-- name -->` and `<!-- end -->`.
+fn replace(page: &mut String, name: &str, table: &str) {
+    println!("\n{table}");
+    let marker = format!("<!-- {name} -->\n");
+    let start = page.find(&marker).expect("the page lacks a marker") + marker.len();
+    let end = start + page[start..].find("<!-- end -->").expect("the page lacks an end marker");
+    page.replace_range(start..end, table);
+}
+
+#[test]
+#[ignore = "takes minutes: run `make accuracy`"]
+fn every_target_is_met() {
+    let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
+    let measured = measure_all(seed);
+    let ((memory, memory_met), traffic) = thread::scope(|scope| {
+        let traffic = scope.spawn(scale::traffic_table);
+        (scale::memory_table(), traffic.join().unwrap())
+    });
+    let mut page = fs::read_to_string(format!("{DOCS}/accuracy.md")).unwrap();
+    replace(&mut page, "accuracy", &table(&measured));
+    replace(&mut page, "memory", &memory);
+    replace(&mut page, "traffic", &traffic);
+    fs::write(format!("{DOCS}/accuracy.md"), page).unwrap();
+    fs::write(format!("{DOCS}/accuracy.svg"), plot::svg()).unwrap();
+    let all_met = measured.iter().flat_map(|one| &one.2).all(Figure::is_met);
+    assert!(all_met && memory_met, "a target was missed with SEED={seed}");
+}
