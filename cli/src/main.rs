@@ -14,7 +14,11 @@ mod replay;
 mod request;
 mod top;
 
-use std::{env, io, process::ExitCode};
+use std::{
+    env,
+    io::{self, IsTerminal, Write},
+    process::ExitCode,
+};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
@@ -107,6 +111,10 @@ fn until_interrupted(
         let mut listener = signal(kind)?;
         io::Result::Ok(async move {
             listener.recv().await;
+            if io::stderr().is_terminal() {
+                // The prompt would follow the ^C.
+                let _ = writeln!(io::stderr());
+            }
             Ok(ExitCode::from(128 + kind.as_raw_value() as u8))
         })
     };

@@ -15,6 +15,8 @@ use crate::client::Client;
 
 /// Each takes two sockets of this process, and some systems allow only 256.
 const MAX_IN_FLIGHT: usize = 32;
+/// Load that a busy machine is later than this with is dropped, or it would flood the next step.
+const MAX_BACKLOG: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Spread {
@@ -84,7 +86,9 @@ async fn offer(client: Client, pods: Vec<String>, per_second: u32, state: Arc<Mu
     let places = Arc::new(Semaphore::new(MAX_IN_FLIGHT));
     let mut turns = interval(Duration::from_secs(1) / per_second);
     for sent in 0.. {
-        turns.tick().await;
+        if turns.tick().await.elapsed() > MAX_BACKLOG {
+            turns.reset();
+        }
         let Ok(place) = places.clone().acquire_owned().await else { return };
         // Each pod comes after each other as often, so that none is favoured by the rhythm of refills.
         let pod = match state.lock().spread {

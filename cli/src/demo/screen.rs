@@ -12,7 +12,7 @@ use super::{
 use crate::output::{Cell, Table, counted, grouped, percent};
 
 /// The limit's length on a bar, in characters.
-const LIMIT_WIDTH: usize = 9;
+const LIMIT_WIDTH: usize = 8;
 const BAR_WIDTH: usize = LIMIT_WIDTH * OVERLOAD as usize;
 const PROGRESS_WIDTH: usize = 12;
 
@@ -65,7 +65,7 @@ pub fn step(index: usize, measure: &Measure, length: Duration, limit: u32) -> Ve
         let rest = style("─".repeat(PROGRESS_WIDTH - done)).dim();
         (format!("{title}  {}{rest}", style("━".repeat(done)).cyan()), Vec::new())
     } else {
-        (title.to_string(), findings(step, total, rate(total.admitted) / f64::from(limit)))
+        (title.to_string(), findings(step, total, f64::from(limit) * measure.elapsed.as_secs_f64()))
     };
     let body = table.lines().into_iter().chain(findings).map(|line| format!("  {line}"));
     [title].into_iter().chain(body).chain([String::new()]).collect()
@@ -84,29 +84,29 @@ fn bar(passed: usize, offered: usize, mode: Mode) -> Cell {
     stretch(0, LIMIT_WIDTH).and(line).and(stretch(LIMIT_WIDTH, BAR_WIDTH))
 }
 
-fn findings(step: &Step, total: Counts, share_of_limit: f64) -> Vec<String> {
-    let share = style(format!("{:.1}% of the limit", 100.0 * share_of_limit)).bold();
-    let finding = match (step.mode, step.spread) {
+/// `allowed` is how many requests the limit comes to over the step.
+fn findings(step: &Step, total: Counts, allowed: f64) -> Vec<String> {
+    let share = |count: u64| 100.0 * count as f64 / allowed;
+    let admitted = style(format!("{:.1}% of the limit", share(total.admitted))).bold();
+    let refused = percent(total.refused, total.offered());
+    let mut lines = vec![match (step.mode, step.spread) {
         (Mode::DryRun, _) => format!(
-            "{} was refused. Enforcing would have refused {}.",
-            if total.refused == 0 {
-                "Nothing".into()
-            } else {
-                percent(total.refused, total.offered())
-            },
+            "The pods refused {refused}, and report that enforcing would refuse {}.",
             style(percent(total.would_refuse, total.offered())).bold(),
         ),
-        (_, Spread::Even) => {
-            format!("Together the pods admitted {share}. The rest got 429.")
-        }
-        (_, Spread::OnePod) => {
-            format!("pod-1 alone admitted {share}, not just its third.")
-        }
-    };
-    let failures = (total.failed > 0).then(|| {
-        style(format!("{} got neither 200 nor 429.", counted(total.failed, "request"))).red()
-    });
-    [finding].into_iter().chain(failures.map(|text| text.to_string())).collect()
+        (_, Spread::Even) => format!("Together the pods admitted {admitted}; {refused} got 429."),
+        (_, Spread::OnePod) => format!("pod-1 alone admitted {admitted}, not just its third."),
+    }];
+    let sent = share(total.offered()) / f64::from(OVERLOAD);
+    if sent < 90.0 {
+        let note = format!("This machine is busy: the clients managed {sent:.0}% of their load.");
+        lines.push(style(note).yellow().to_string());
+    }
+    if total.failed > 0 {
+        let failed = counted(total.failed, "request");
+        lines.push(style(format!("{failed} got neither 200 nor 429.")).red().to_string());
+    }
+    lines
 }
 
 pub fn ending() -> Vec<String> {

@@ -39,10 +39,15 @@ pub struct Descriptor {
     pub rate_limit: Option<RateLimit>,
     #[serde(deserialize_with = "null_as_default")]
     pub descriptors: Vec<Descriptor>,
+    #[serde(deserialize_with = "null_as_default")]
     pub shadow_mode: bool,
+    #[serde(deserialize_with = "null_as_default")]
     pub share_threshold: bool,
+    #[serde(deserialize_with = "null_as_default")]
     pub detailed_metric: bool,
+    #[serde(deserialize_with = "null_as_default")]
     pub value_to_metric: bool,
+    #[serde(deserialize_with = "null_as_default")]
     pub quota_mode: bool,
     #[serde(flatten)]
     pub unknown: Unknown,
@@ -54,6 +59,7 @@ pub struct RateLimit {
     pub name: Option<String>,
     pub unit: Option<String>,
     pub requests_per_unit: u32,
+    #[serde(deserialize_with = "null_as_default")]
     pub unlimited: bool,
     #[serde(deserialize_with = "null_as_default")]
     pub replaces: Vec<Replaced>,

@@ -12,6 +12,7 @@ use anyhow::ensure;
 use clap::{Subcommand, ValueHint};
 use headgate_crds::{API_VERSION, Kind, PolicySpec, Selector};
 use serde::Serialize;
+use serde_json::json;
 
 use crate::{input, output};
 
@@ -83,7 +84,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     }
     ensure!(!domains.is_empty(), "found no ratelimit config; it has a domain and descriptors");
     let mut names = HashSet::new();
-    let mut documents = Vec::new();
+    let mut items = Vec::new();
     for (domain, descriptors) in domains {
         let match_labels = args.selector.iter().cloned().collect();
         let spec = PolicySpec {
@@ -100,12 +101,16 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         let name =
             translate::unique_name(&domain.to_lowercase().replace(['_', '.'], "-"), &mut names);
         let metadata = Metadata { name, namespace: args.namespace.as_deref() };
-        let resource =
-            Resource { api_version: API_VERSION, kind: Kind::Namespaced.name(), metadata, spec };
-        let is_json = args.output == "json";
-        documents.push(if is_json { output::json(&resource)? } else { output::yaml(&resource)? });
+        let kind = Kind::Namespaced.name();
+        items.push(Resource { api_version: API_VERSION, kind, metadata, spec });
     }
-    output::print(&documents)?;
+    output::print(&match (args.output.as_str(), &items[..]) {
+        ("json", [only]) => vec![output::json(only)?],
+        ("json", _) => {
+            vec![output::json(&json!({"apiVersion": "v1", "kind": "List", "items": items}))?]
+        }
+        _ => items.iter().map(output::yaml).collect::<Result<_, _>>()?,
+    })?;
     for (label, remarks) in [("note", &remarks.notes), ("not carried over", &remarks.lost)] {
         remarks.iter().for_each(|remark| output::complain(label, &output::printable(remark)));
     }

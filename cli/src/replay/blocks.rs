@@ -52,7 +52,7 @@ impl<'a> Blocks<'a> {
         })
     }
 
-    pub fn stop(&mut self) {
+    fn stop(&mut self) {
         (self.waiting, self.current) = (&[], None);
     }
 

@@ -12,6 +12,10 @@ use headgate_rules::Rule;
 
 use super::Hit;
 
+/// While nothing waits, a tick only sweeps idle keys. By the clock, a long and quiet log would
+/// spend most of its replay on that, so it goes by the count of requests.
+const REQUESTS_PER_SWEEP: usize = 256;
+
 /// How one request ended.
 pub struct Outcome<'a> {
     pub hits: &'a [Hit],
@@ -43,8 +47,11 @@ pub fn replay(
     let group = GroupSpec { id: GroupId(1), peers: Vec::new(), limits: specs };
     engine.limiter.configure(&[group], engine.now);
     let (mut charges, mut readings) = (Vec::new(), Readings::new());
-    for request in hits.chunk_by(|a, b| a.line == b.line) {
+    for (count, request) in hits.chunk_by(|a, b| a.line == b.line).enumerate() {
         engine.advance_to(request[0].time - start);
+        if count.is_multiple_of(REQUESTS_PER_SWEEP) {
+            engine.tick();
+        }
         charges.clear();
         charges.extend(request.iter().map(|hit| {
             let rule = rules[usize::from(hit.rule)];
@@ -77,8 +84,7 @@ struct Engine<'a, Observer> {
 }
 
 impl<Observer: FnMut(Outcome<'_>)> Engine<'_, Observer> {
-    /// Stops at each event on the way. Housekeeping can wait for the next request, so a gap of days
-    /// in the log costs nothing.
+    /// Stops at each event on the way.
     fn advance_to(&mut self, mono: u64) {
         while let Some(due) = self.next_event().filter(|due| *due <= mono) {
             self.run_at(due);
@@ -98,7 +104,13 @@ impl<Observer: FnMut(Outcome<'_>)> Engine<'_, Observer> {
         while let Some(ending) = self.endings.first_entry().filter(|it| it.key().0 <= mono) {
             self.limiter.settle(&mut ending.remove(), 0, self.now);
         }
-        if self.limiter.next_wake() <= mono {
+        if !self.waiting.is_empty() {
+            self.tick();
+        }
+    }
+
+    fn tick(&mut self) {
+        if self.limiter.next_wake() <= self.now.mono {
             self.limiter.tick(self.now);
         }
         while let Some(verdict) = self.limiter.poll_verdict() {

@@ -23,7 +23,11 @@ use headgate_rules::{Policy, Rule};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use self::{log::Fields, report::Report};
-use crate::{input, output::Output, request};
+use crate::{
+    input,
+    output::{Output, counted},
+    request,
+};
 
 const SECOND: u64 = headgate_crds::BILLION;
 
@@ -84,6 +88,12 @@ struct Hit {
     rule: u16,
 }
 
+impl Hit {
+    fn order(&self) -> (u64, u32, u16) {
+        (self.time, self.line, self.rule)
+    }
+}
+
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let from_stdin = args.logs.iter().chain([&args.policy]).filter(|path| input::is_stdin(path));
     ensure!(from_stdin.count() <= 1, "only one file can be standard input");
@@ -97,7 +107,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let progress = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
     let mut log = read::logs(&args.logs, &policies, &fields, &progress)?;
     if log.requests == 0 {
-        let mut lines = vec![format!("found no request in {}", log.describe_size())];
+        let mut lines = vec![format!("found no request in {}", counted(log.lines, "line"))];
         lines.extend(screen::unreadable_lines(&log.unreadable()).into_iter().take(3));
         lines.push("a log is UTF-8 text, in nginx's combined format or JSON Lines".into());
         bail!("{}", lines.join("\n"));
@@ -106,10 +116,9 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     progress.set_style(ProgressStyle::with_template("{spinner} {msg}")?);
     progress.set_message("Replaying");
     progress.enable_steady_tick(Duration::from_millis(100));
-    let gaps: Vec<_> = needs.iter().map(|needs| needs.unmet(log.seen.as_slice())).collect();
+    let gaps: Vec<_> = needs.iter().map(|needs| needs.unmet(&log.seen)).collect();
     let hits = &mut log.hits;
     hits.retain(|hit| gaps[usize::from(hit.rule)].is_replayed);
-    hits.sort_unstable_by_key(|hit| (hit.time, hit.line, hit.rule));
     let mut replayed = rules.iter().zip(&gaps).filter(|(_, gap)| gap.is_replayed);
     let is_spread = !log.has_fractions
         && match args.within_second {

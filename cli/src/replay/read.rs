@@ -1,6 +1,10 @@
 //! Reads the logs, and matches each request to the limits.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use anyhow::ensure;
 use hashbrown::HashMap;
@@ -15,10 +19,7 @@ use super::{
     log::{self, Fields, Parser, Reason, Values},
     report::{Place, Unreadable},
 };
-use crate::{
-    output::{counted, grouped},
-    request::unverified_claims,
-};
+use crate::{output::grouped, request::unverified_claims};
 
 /// At 32 bytes each, 8 GB.
 const MAX_HITS: usize = 250_000_000;
@@ -28,7 +29,7 @@ const EXAMPLE_CHARS: usize = 72;
 
 #[derive(Default)]
 pub struct Log {
-    /// In no order.
+    /// In order of time.
     pub hits: Vec<Hit>,
     pub lines: u64,
     pub requests: u64,
@@ -59,7 +60,7 @@ pub fn logs(
     fields: &Fields,
     progress: &ProgressBar,
 ) -> anyhow::Result<Log> {
-    let (blocks, hits) = (Mutex::new(Blocks::new(paths, progress)?), Mutex::new(Vec::new()));
+    let (blocks, held) = (Mutex::new(Blocks::new(paths, progress)?), AtomicUsize::new(0));
     let parts = super::on_every_core(|| {
         let mut reader = Reader {
             policies,
@@ -67,31 +68,50 @@ pub fn logs(
             names: Names::new(),
             log: Log::default(),
         };
-        let mut block = Vec::new();
+        let (mut block, mut runs) = (Vec::new(), Vec::new());
         loop {
             let Some(first_line) = blocks.lock().next(&mut block)? else { break };
             match str::from_utf8(&block) {
                 Ok(text) => reader.read_block(text, first_line, fields),
                 Err(_) => reader.read_block(&String::from_utf8_lossy(&block), first_line, fields),
             }
-            let mut hits = hits.lock();
-            hits.append(&mut reader.log.hits);
+            let mut run: Vec<_> = reader.log.hits.drain(..).collect();
+            run.sort_by_key(Hit::order);
             ensure!(
-                hits.len() <= MAX_HITS,
+                held.fetch_add(run.len(), Relaxed) + run.len() <= MAX_HITS,
                 "the requests meet limits over {} times; replay a shorter log",
                 grouped(MAX_HITS as u64)
             );
+            runs.push(run);
         }
-        Ok(Log { seen: reader.parser.seen, names: vec![reader.names], ..reader.log })
+        Ok((Log { seen: reader.parser.seen, names: vec![reader.names], ..reader.log }, runs))
     });
     let Blocks { files, lines, .. } = blocks.into_inner();
     let seen = vec![false; fields.slots()];
-    let mut log =
-        Log { hits: hits.into_inner(), lines: lines.into(), files, seen, ..Log::default() };
+    let (mut log, mut all_runs) =
+        (Log { lines: lines.into(), files, seen, ..Log::default() }, Vec::new());
     for part in parts {
-        log.merge(part?);
+        let (part, runs) = part?;
+        log.merge(part);
+        all_runs.extend(runs);
     }
-    Ok(log)
+    Ok(Log { hits: in_order(all_runs), ..log })
+}
+
+/// Joins sorted runs. In most logs only neighbouring runs overlap, and mending each seam leaves
+/// the last sort nothing to do.
+fn in_order(mut runs: Vec<Vec<Hit>>) -> Vec<Hit> {
+    runs.retain(|run| !run.is_empty());
+    runs.sort_by_key(|run| run[0].order());
+    let mut hits: Vec<Hit> = Vec::with_capacity(runs.iter().map(Vec::len).sum());
+    for run in runs {
+        let near = hits.len().saturating_sub(4 * run.len());
+        let seam = near + hits[near..].partition_point(|hit| hit.order() < run[0].order());
+        hits.extend(run);
+        hits[seam..].sort_by_key(Hit::order);
+    }
+    hits.sort_unstable_by_key(Hit::order);
+    hits
 }
 
 impl Log {
@@ -116,10 +136,6 @@ impl Log {
         let mut all: Vec<_> = self.faults.iter().map(describe).collect();
         all.sort_by_key(|it| std::cmp::Reverse(it.lines));
         all
-    }
-
-    pub fn describe_size(&self) -> String {
-        counted(self.lines, "line")
     }
 
     fn merge(&mut self, part: Self) {

@@ -16,7 +16,7 @@ fn sidecars(desk: &Desk) -> usize {
 #[test]
 fn the_demo_refuses_only_when_enforcing_and_leaves_nothing_behind() {
     let desk = Desk::with(&[]);
-    let shown = desk.run("demo --step 1 --limit 50").says(0, &["3/3"]).stdout;
+    let shown = desk.run("demo --step 2 --limit 10").says(0, &["3/3"]).stdout;
     // Offered, admitted, refused and, in a dry run, would refuse.
     let rows = |name: &str| -> Vec<Vec<u32>> {
         let rows = shown.lines().filter(|line| line.starts_with(&format!("  {name}  ")));

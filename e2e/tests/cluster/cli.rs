@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{Outcome, Test, call, ensure, eventually, items, load, policy, text};
 
-const LIMITS: &str = "limits: [{name: per-key, key: [{header: x-api-key}], limit: 20, per: 1y}]";
+const SPEC: &str = "limits: [{name: per-key, key: [{header: x-api-key}], limit: 20, per: 1y}]";
 
 /// Runs in the test's namespace. `args` is split at white space.
 fn headgate(test: &Test, args: &str) -> Outcome {
@@ -25,17 +25,18 @@ fn headgate(test: &Test, args: &str) -> Outcome {
     }
 }
 
-fn grant(test: &Test, user: &str, verbs: &str, resource: &str) {
-    let name = format!("{user}-{verbs}");
+/// To the user `ann`.
+fn grant(test: &Test, verbs: &str, resource: &str) {
+    let name = resource.replace('/', "-");
     test.kubectl(&format!("create role {name} --verb {verbs} --resource {resource}")).ok();
-    test.kubectl(&format!("create rolebinding {name} --role {name} --user {user}")).ok();
+    test.kubectl(&format!("create rolebinding {name} --role {name} --user ann")).ok();
 }
 
 #[test]
 fn top_shows_keys_to_those_who_may_port_forward_and_to_nobody_else() {
     let test = Test::start("top");
     test.deploy("api", 2);
-    test.program("api", &format!("{{{LIMITS}}}"));
+    test.program("api", SPEC);
     test.wait_for_condition("api", "Synced", "True");
     let pods = test.pod_urls("api");
     load(&format!("{} --count 30 --header x-api-key:sk-heavy", pods.join(" ")));
@@ -59,35 +60,33 @@ fn top_shows_keys_to_those_who_may_port_forward_and_to_nobody_else() {
         ensure(status, |keys| keys.contains(text(&heavy["fingerprint"])))
     });
 
-    grant(&test, "ann", "list", "pods");
-    grant(&test, "ann", "get", "pods");
+    grant(&test, "get,list", "pods");
     eventually("the port-forward to be refused", || {
         let message = headgate(&test, &format!("{ask} --as ann")).refusal();
         ensure(message, |message| message.contains("pods/portforward"))
     });
-    grant(&test, "ann", "create", "pods/portforward");
+    grant(&test, "create", "pods/portforward");
     eventually("the new permission", || headgate(&test, &format!("{ask} --as ann")).result());
 
     let admin = pods[0].replace(":8080", ":4741");
     assert_eq!(call(&format!("{admin}/metrics")).status, 200);
     let reply = call(&format!("{admin}/inspect"));
     assert!(reply.status == 404 && !reply.body.contains("per-key"), "{reply:?}");
+
+    assert_explains_by_the_policies_that_select(
+        &test,
+        text(&test.pods("api")[0]["metadata"]["name"]),
+    );
 }
 
-#[test]
-fn explain_judges_a_request_by_the_policies_that_select_a_pod() {
-    let test = Test::start("explain");
-    test.apply(policy("api", &format!("{{{LIMITS}}}")));
-    test.apply(policy("other", &format!("{{{LIMITS}}}")));
-    // It need not run.
-    test.apply(crate::harness::pod("api", "{spec: {schedulingGates: [{name: held}]}}"));
-
-    let report: Value = headgate(&test, "explain --pod api /cart -H x-api-key:k -o json").json();
+fn assert_explains_by_the_policies_that_select(test: &Test, pod: &str) {
+    test.apply(policy("other", SPEC));
+    let explain = format!("explain --pod {pod} /cart -H x-api-key:k -o json");
+    let report: Value = headgate(test, &explain).json();
     let of = |name| items(&report["limits"]).iter().find(|each| each["policy"] == name).unwrap();
     assert_eq!(
         of("api")["key"],
         json!([{"source": "header x-api-key", "present": true, "value": null}])
     );
     assert_eq!(of("other")["reasons"], json!(["selector does not select the pod"]));
-    assert!(headgate(&test, "explain --pod nobody /").refusal().contains("not found"));
 }

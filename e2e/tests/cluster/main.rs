@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod chart;
+mod cli;
 mod egress;
 mod harness;
 mod injection;

@@ -170,7 +170,9 @@ impl<'f> Parser<'f> {
 
     pub fn parse<'a>(&mut self, line: &'a str, values: &mut Values<'a>) -> Result<Entry, Reason> {
         values.0.fill(None);
-        if line.starts_with('{') {
+        if memchr::memchr(b'\r', line.as_bytes()).is_some() {
+            return Err("lines end in a carriage return alone; convert them with tr '\\r' '\\n'");
+        } else if line.starts_with('{') {
             self.json.read(line, self.fields, values)?;
         } else {
             self.combined.read(line, values).ok_or("neither nginx's combined format nor JSON")?;

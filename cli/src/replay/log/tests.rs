@@ -62,6 +62,10 @@ fn an_unreadable_line_says_why() {
         (combined("02/Jan/9999:10:00:05 +0000", "GET / HTTP/1.1"), "the time"),
         (r#"{"time":1798884005,"path":"/"#.into(), "cut short"),
         (r#"{"time":1,"path":"/"}{"time":2,"path":"/"}"#.into(), "not valid"),
+        (
+            combined("02/Jan/2027:10:00:05 +0000", "GET / HTTP/1.1") + "\r10.0.0.2",
+            "carriage return",
+        ),
         (r#"{"path":"/"}"#.into(), "--field time"),
         (r#"{"time":1798884005,"msg":"started"}"#.into(), "no request"),
     ] {
