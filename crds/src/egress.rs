@@ -5,6 +5,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Duration, is_default};
 
+/// On a Secret, names the one host that its entries may be sent to.
+pub const HOST_ANNOTATION: &str = "headgate.dev/host";
+
+const MAX_CREDENTIAL_BYTES: usize = 16 << 10;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Egress {
@@ -37,6 +42,37 @@ pub struct Target {
     /// PEM certificates of a private CA, trusted for this target instead of the public ones.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ca_bundle: Option<String>,
+}
+
+impl Target {
+    /// The credential in entry `key` of the Secret called `name`. `secret` is its host annotation
+    /// and that entry, or `None` if there is no such Secret. No error quotes the entry.
+    pub fn read_credential(
+        &self,
+        name: &str,
+        key: &str,
+        secret: Option<(&str, Option<&[u8]>)>,
+    ) -> Result<String, String> {
+        let url = self.url.parse::<http::Uri>().unwrap_or_default();
+        let host = url.host().unwrap_or_default();
+        let spellings = [host, url.authority().map_or(host, |authority| authority.as_str())];
+        let (_, entry) = secret
+            .filter(|(allowed, _)| spellings.iter().any(|s| s.eq_ignore_ascii_case(allowed.trim())))
+            .ok_or_else(|| {
+                format!("there is no Secret {name} with the annotation {HOST_ANNOTATION}={host}; create or annotate it")
+            })?;
+        let bytes = entry.ok_or_else(|| format!("Secret {name} has no entry {key:?}; add it"))?;
+        // A file or `echo` leaves a line end that is no part of the credential.
+        let value = str::from_utf8(bytes).unwrap_or_default().trim_start_matches('\u{feff}').trim();
+        let is_plain = value.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic());
+        if is_plain && (1..=MAX_CREDENTIAL_BYTES).contains(&value.len()) {
+            Ok(value.into())
+        } else {
+            Err(format!(
+                "entry {key:?} of Secret {name} cannot go in a header; use one line of ASCII, at most {MAX_CREDENTIAL_BYTES} bytes"
+            ))
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

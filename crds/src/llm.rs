@@ -14,7 +14,7 @@ pub struct Llm {
     /// Whether input read from the provider's cache counts toward token limits. Default: false.
     #[serde(default, skip_serializing_if = "is_default")]
     pub count_cached_input: bool,
-    /// The output tokens reserved for a call that sets no cap.
+    /// The output tokens reserved for a call that sets no cap. Default: 1024.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub default_max_output: Option<u32>,
     /// Added to the input estimate, in percent. Default: 0.
@@ -26,6 +26,19 @@ pub struct Llm {
     /// `Reserve` (the default) takes the input estimate plus the output cap, and settles afterwards. `Anthropic` charges output as it is produced. `OpenAI` takes the larger of cap and estimate, with no refund.
     #[serde(default, skip_serializing_if = "is_default")]
     pub accounting: Accounting,
+    /// How a request's text is counted. `Auto` (the default) uses OpenAI's tokenizer for its models and a fast estimate for others. `Fast` never loads a tokenizer. `O200k`, `Cl100k` and `Qwen2` use that one for every model.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tokenizer: Tokenizer,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Tokenizer {
+    #[default]
+    Auto,
+    Fast,
+    O200k,
+    Cl100k,
+    Qwen2,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

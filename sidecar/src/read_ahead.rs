@@ -43,7 +43,7 @@ pub async fn read_ahead(
     let mut held = Held { bytes: Vec::new(), permit: BUDGET.try_acquire_many(0)? };
     let mut trailers = None;
     let read = async {
-        while held.bytes.len() as u64 + body.size_hint().lower() <= cap as u64 {
+        while body.size_hint().lower().saturating_add(held.bytes.len() as u64) <= cap as u64 {
             match body.frame().await.transpose()?.map(Frame::into_data) {
                 Some(Ok(data)) if held.push(&data) => {}
                 Some(Ok(_)) => return Ok(End::NoRoom),
@@ -60,6 +60,12 @@ pub async fn read_ahead(
         trailers => Body::boxed(Replay { start: start.clone(), trailers, rest: body }),
     };
     Ok(ReadAhead { start, end, body })
+}
+
+/// Counts a body that the sidecar made itself against the budget, if there is room.
+pub fn hold(bytes: Vec<u8>) -> Option<Bytes> {
+    let permit = BUDGET.try_acquire_many(bytes.len().try_into().ok()?).ok()?;
+    Some(Bytes::from_owner(Held { bytes, permit }))
 }
 
 struct Held {

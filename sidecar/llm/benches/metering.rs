@@ -61,7 +61,7 @@ fn content_type(value: &'static str) -> HeaderMap {
 fn call(body: &str, tokenizer: Tokenizer) {
     let route = Route::of(black_box("/v1/chat/completions"));
     let request = Request::read(&route, black_box(body.as_bytes())).expect("a valid request");
-    let bill = Terms::default().bill(request.model(), request.estimate(tokenizer));
+    let bill = Terms::default().bill(request.estimate(tokenizer));
     black_box((bill.reserve(Unit::Tokens), request.asking_for_usage()));
     let mut reader = ReplyReader::new(route.api, &content_type("application/json"), false, false);
     black_box((reader.read(black_box(REPLY.as_bytes())).ok(), reader.finish()));

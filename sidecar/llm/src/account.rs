@@ -1,6 +1,6 @@
 //! Turns estimates and usage into what each kind of limit is charged.
 
-use crate::{Estimate, Input, Outcome};
+use crate::{Estimate, Input, Outcome, Usage};
 
 /// Reserved for each choice when neither the request nor the policy gives a cap.
 const DEFAULT_MAX_OUTPUT: u64 = 1024;
@@ -51,11 +51,20 @@ impl Price {
     }
 }
 
-/// One policy's `llm` settings.
-#[derive(Clone, Debug, Default)]
+/// The item whose pattern names the model exactly, or else the longest that ends in `*` and fits.
+pub fn closest<'a, T>(model: &str, items: &'a [T], pattern: impl Fn(&T) -> &str) -> Option<&'a T> {
+    let fits = items.iter().filter_map(|item| match pattern(item).strip_suffix('*') {
+        Some(start) => model.starts_with(start).then_some((start.len(), item)),
+        None => (pattern(item) == model).then_some((usize::MAX, item)),
+    });
+    fits.max_by_key(|(closeness, _)| *closeness).map(|(_, item)| item)
+}
+
+/// One policy's `llm` settings, for one model.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Terms {
-    /// By model name, which may end in `*`.
-    pub prices: Vec<(String, Price)>,
+    /// Without one, the model costs nothing.
+    pub price: Option<Price>,
     pub accounting: Accounting,
     pub count_cached_input: bool,
     pub default_max_output: Option<u64>,
@@ -63,23 +72,13 @@ pub struct Terms {
 }
 
 impl Terms {
-    /// The price that names the model exactly, or else the longest pattern that fits it.
-    pub fn price(&self, model: &str) -> Option<Price> {
-        let fits = self.prices.iter().filter_map(|(name, price)| match name.strip_suffix('*') {
-            Some(start) => model.starts_with(start).then_some((start.len(), price)),
-            None => (name == model).then_some((usize::MAX, price)),
-        });
-        fits.max_by_key(|(closeness, _)| *closeness).map(|(_, price)| *price)
-    }
-
-    /// The bill of one call. A model without a price costs nothing.
-    pub fn bill(&self, model: Option<&str>, estimate: Estimate) -> Bill {
+    pub fn bill(&self, estimate: Estimate) -> Bill {
         let margin = estimate.input.saturating_mul(self.margin_percent).div_ceil(100);
         let all_choices = |each: u64| each.saturating_mul(estimate.choices);
         Bill {
             accounting: self.accounting,
             count_cached_input: self.count_cached_input,
-            price: self.price(model.unwrap_or_default()),
+            price: self.price,
             input: estimate.input.saturating_add(margin),
             output_cap: estimate.max_output.map(all_choices),
             output_guess: all_choices(self.default_max_output.unwrap_or(DEFAULT_MAX_OUTPUT)),
@@ -108,10 +107,6 @@ pub struct Bill {
 }
 
 impl Bill {
-    pub fn is_priced(&self) -> bool {
-        self.price.is_some()
-    }
-
     /// Whether limits should be settled while the reply is still arriving.
     pub fn charges_as_produced(&self) -> bool {
         self.accounting == Accounting::Anthropic
@@ -139,10 +134,8 @@ impl Bill {
             (_, Accounting::OpenAi, Unit::Tokens | Unit::InputTokens | Unit::OutputTokens) => None,
             (Outcome::Failed, ..) => Some(0),
             (Outcome::Used(usage), ..) => {
-                // Only counted output can be overestimated; reported output may exceed the cap.
-                let counted = usage.counted_output.min(self.output_cap.unwrap_or(u64::MAX));
-                let input = usage.input.unwrap_or(self.estimated_input());
-                Some(self.amount(unit, input, usage.output.saturating_add(counted)))
+                let (input, output) = self.used(usage);
+                Some(self.amount(unit, input, output))
             }
             // No output was reserved, and an unread reply must not make it free.
             (Outcome::Unknown, Accounting::Anthropic, Unit::Tokens | Unit::OutputTokens) => {
@@ -151,6 +144,13 @@ impl Bill {
             }
             (Outcome::Unknown, ..) => None,
         }
+    }
+
+    /// Input and output tokens, with estimates for whatever was not reported.
+    pub fn used(&self, usage: Usage) -> (Input, u64) {
+        // Only counted output can be overestimated; reported output may exceed the cap.
+        let counted = usage.counted_output.min(self.output_cap.unwrap_or(u64::MAX));
+        (usage.input.unwrap_or(self.estimated_input()), usage.output.saturating_add(counted))
     }
 
     fn estimated_input(&self) -> Input {

@@ -12,7 +12,7 @@ mod request;
 mod rough;
 mod route;
 
-pub use account::{Accounting, Bill, Price, Reservation, Terms, Unit};
+pub use account::{Accounting, Bill, Price, Reservation, Terms, Unit, closest};
 pub use encoding::{Encoding, Undecodable};
 pub use reply::{Input, Outcome, ReplyReader, Usage};
 pub use request::{Estimate, Request, Tokenizer, Unreadable};

@@ -1,6 +1,7 @@
 //! Decides a request against every limit that matches it. Inbound, egress and Envoy share this.
 
 mod headers;
+mod keyed_body;
 mod notes;
 mod permit;
 mod refusal;
@@ -9,6 +10,7 @@ mod shedding;
 use std::{
     net::IpAddr,
     sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
 };
 
 use headgate_crds::Unit;
@@ -22,7 +24,7 @@ pub use self::{
     headers::{HeaderStyles, seconds},
     notes::KeyNotes,
     permit::Permit,
-    refusal::Refusal,
+    refusal::{HEADGATE_REASON, Reason, Refusal},
 };
 use crate::{Sidecar, config::Policy};
 
@@ -58,6 +60,11 @@ pub struct Call<'a> {
 pub struct Amount {
     pub least: u64,
     pub wanted: u64,
+}
+
+impl Amount {
+    /// The cost of a model that has no price, which no limit admits.
+    pub const UNPRICED: Self = Self { least: u64::MAX, wanted: u64::MAX };
 }
 
 impl<'a> Call<'a> {
@@ -131,13 +138,16 @@ impl Admission {
     }
 
     /// Whether a rule that reads bodies, and for which `wants` holds, may apply.
-    pub fn needs(&self, head: &Parts, wants: impl Fn(&Rule) -> bool) -> Option<Need> {
+    pub fn needs(&self, head: &Parts, wants: impl Fn(&Policy, &Rule) -> bool) -> Option<Need> {
         let request = Request::new(head, self.peer);
         let mut need = None;
         for covering in self.policies.iter().filter(|covering| covering.policy.reads_bodies) {
             let view = covering.view(&request);
-            for rule in
-                covering.policy.rules.iter().filter(|rule| wants(rule) && rule.may_apply(&view))
+            for rule in covering
+                .policy
+                .rules
+                .iter()
+                .filter(|rule| wants(&covering.policy, rule) && rule.may_apply(&view))
             {
                 if !rule.spec.dry_run {
                     return Some(Need { is_enforced: true });
@@ -146,6 +156,18 @@ impl Admission {
             }
         }
         need
+    }
+
+    /// The longest that an enforcing limit which may apply would hold the request.
+    pub fn longest_delay(&self, head: &Parts) -> Duration {
+        let request = Request::new(head, self.peer);
+        let delays = self.policies.iter().filter_map(|covering| {
+            let view = covering.view(&request);
+            let rules = covering.policy.rules.iter();
+            let rules = rules.filter(|rule| !rule.spec.dry_run && rule.may_apply(&view));
+            rules.filter_map(|rule| rule.spec.max_delay).max()
+        });
+        delays.max().unwrap_or_default()
     }
 
     /// The buckets that the call would be charged to.

@@ -46,8 +46,13 @@ impl Permit {
     }
 
     /// Gives everything back, for a request that was never sent.
-    pub fn cancel(mut self) {
+    pub fn cancel(&mut self) {
         self.settle_each(|_| Some(0));
+    }
+
+    /// Takes over the charges of another permit for the same request.
+    pub fn join(&mut self, mut other: Self) {
+        self.entries.append(&mut other.entries);
     }
 
     /// Adds the quota headers, and notes the reply for `chargeOn`.

@@ -8,14 +8,14 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header::RET
 use smallvec::SmallVec;
 use tonic::Code;
 
-use super::{Entries, Entry, HeaderStyles, headers::seconds};
+use super::{Amount, Entries, Entry, HeaderStyles, headers::seconds};
 use crate::{
     Sidecar,
     body::Body,
     problem::{self, Problem},
 };
 
-static HEADGATE_REASON: HeaderName = HeaderName::from_static("headgate-reason");
+pub static HEADGATE_REASON: HeaderName = HeaderName::from_static("headgate-reason");
 /// Some SDKs would sleep through any `Retry-After`, however long, unless told not to retry.
 const LONGEST_SDK_WAIT: u64 = 60;
 /// For causes that end at no known time.
@@ -28,6 +28,7 @@ pub enum Reason {
     ConcurrencyLimited,
     BudgetExceeded,
     TooLarge,
+    UnknownModel,
     Shed,
     Isolated,
 }
@@ -41,6 +42,7 @@ impl Reason {
             Self::ConcurrencyLimited => "concurrency_limited",
             Self::BudgetExceeded => "budget_exceeded",
             Self::TooLarge => "too_large",
+            Self::UnknownModel => "unknown_model",
             Self::Shed => "shed",
             Self::Isolated => "isolated",
         }
@@ -58,8 +60,8 @@ pub struct Refusal {
     /// Every bucket that the request met, broken or not. Boxed, since refusals travel in futures.
     pub entries: Box<Entries>,
     styles: HeaderStyles,
-    /// The `policy/tier` that was shed.
-    tier: Option<String>,
+    /// What refused, if no limit did: the `policy/tier` that was shed, or a paused `policy/target`.
+    other: Option<String>,
 }
 
 impl Refusal {
@@ -67,7 +69,7 @@ impl Refusal {
     pub fn limited(sidecar: &Sidecar, entries: Entries, styles: HeaderStyles) -> Self {
         let (reason, retry_after) =
             worst(&entries).map_or((Reason::RequestLimited, Some(SHORT_WAIT)), judge);
-        let refusal = Self { reason, retry_after, entries: Box::new(entries), styles, tier: None };
+        let refusal = Self { reason, retry_after, entries: Box::new(entries), styles, other: None };
         let second = sidecar.engine.uptime().as_secs();
         for entry in refusal
             .broken()
@@ -80,21 +82,24 @@ impl Refusal {
     }
 
     pub(super) fn shed(tier: String) -> Self {
+        Self::without_limit(Reason::Shed, tier, SHORT_WAIT)
+    }
+
+    /// For an egress target whose provider has asked for a pause.
+    pub fn paused(target: String, wait: Duration) -> Self {
+        Self::without_limit(Reason::RequestLimited, target, wait)
+    }
+
+    fn without_limit(reason: Reason, name: String, wait: Duration) -> Self {
         let (entries, styles) = Default::default();
-        Self {
-            reason: Reason::Shed,
-            retry_after: Some(SHORT_WAIT),
-            entries,
-            styles,
-            tier: Some(tier),
-        }
+        Self { reason, retry_after: Some(wait), entries, styles, other: Some(name) }
     }
 
     pub fn broken(&self) -> impl Iterator<Item = &Entry> {
         self.entries.iter().filter(|entry| entry.reading.refusal.is_some())
     }
 
-    /// The limit that gives the reason. `None` for a shed request.
+    /// The limit that gives the reason. `None` for a shed request or a paused target.
     pub fn worst(&self) -> Option<&Entry> {
         worst(&self.entries)
     }
@@ -106,6 +111,7 @@ impl Refusal {
         match self.reason {
             Reason::Shed | Reason::Isolated => StatusCode::SERVICE_UNAVAILABLE,
             Reason::BudgetExceeded => StatusCode::PAYMENT_REQUIRED,
+            Reason::UnknownModel => StatusCode::BAD_REQUEST,
             _ => chosen.unwrap_or(StatusCode::TOO_MANY_REQUESTS),
         }
     }
@@ -113,7 +119,10 @@ impl Refusal {
     /// One sentence for the caller, naming the limit and its unit.
     pub fn detail(&self) -> String {
         let Some(entry) = self.worst() else {
-            return "the service is too busy for this request".into();
+            return match self.other.as_ref().filter(|_| self.reason != Reason::Shed) {
+                Some(target) => format!("target {target} is paused, as its provider has no room"),
+                None => "the service is too busy for this request".into(),
+            };
         };
         let rule = entry.rule();
         let (unit, name) = (rule.limit.unit, &rule.name);
@@ -138,6 +147,10 @@ impl Refusal {
                 detail,
                 ", and can never admit this request, which needs {}",
                 unit.to_quantity(entry.requested)
+            ),
+            Reason::UnknownModel => write!(
+                detail,
+                ", and this request's model has no price; add it to the policy's llm.prices"
             ),
             Reason::BudgetExceeded => write!(detail, ", and too little of that budget is left"),
             _ => Ok(()),
@@ -184,7 +197,7 @@ impl Refusal {
         let mut names: SmallVec<[&str; 4]> = self
             .broken()
             .map(|entry| entry.rule().name.as_str())
-            .chain(self.tier.as_deref())
+            .chain(self.other.as_deref())
             .collect();
         names.dedup();
         Problem { kind, title, status: self.status().as_u16(), detail, violated_policies: &names }
@@ -214,6 +227,9 @@ fn worst(entries: &[Entry]) -> Option<&Entry> {
 fn judge(entry: &Entry) -> (Reason, Option<Duration>) {
     let limit = &entry.rule().limit;
     match entry.reading.refusal {
+        _ if limit.unit == Unit::Cost && entry.requested == Amount::UNPRICED.least => {
+            (Reason::UnknownModel, None)
+        }
         Some(Cause::RetryAfter(_)) if limit.is_budget() => (Reason::BudgetExceeded, None),
         Some(Cause::RetryAfter(wait)) if limit.unit == Unit::Requests => {
             (Reason::RequestLimited, Some(wait))

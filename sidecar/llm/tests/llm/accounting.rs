@@ -1,4 +1,6 @@
-use headgate_llm::{Accounting, Bill, Estimate, Input, Outcome, Price, Terms, Unit, Usage};
+use headgate_llm::{
+    Accounting, Bill, Estimate, Input, Outcome, Price, Terms, Unit, Usage, closest,
+};
 
 const UNITS: [Unit; 4] = [Unit::Tokens, Unit::InputTokens, Unit::OutputTokens, Unit::Cost];
 const CALL: Estimate = Estimate { input: 100, max_output: Some(150), choices: 2 };
@@ -12,7 +14,7 @@ const PRICE: Price = Price {
 };
 
 fn terms(accounting: Accounting) -> Terms {
-    Terms { accounting, prices: vec![("*".into(), PRICE)], ..Terms::default() }
+    Terms { accounting, price: Some(PRICE), ..Terms::default() }
 }
 
 fn used(fresh: u64, cached: u64, cache_write: u64, output: u64) -> Outcome {
@@ -30,7 +32,7 @@ fn settled(bill: Bill, outcome: Outcome) -> [Option<u64>; 4] {
 
 #[test]
 fn reserve_takes_input_and_every_choices_cap_then_settles_to_usage() {
-    let bill = terms(Accounting::Reserve).bill(None, CALL);
+    let bill = terms(Accounting::Reserve).bill(CALL);
     assert_eq!(reserved(bill), [400, 100, 300, 3_250_000]);
     assert_eq!(settled(bill, used(90, 0, 0, 10)), [100, 90, 10, 325_000].map(Some));
     assert_eq!(settled(bill, used(90, 0, 0, 500))[2], Some(500));
@@ -40,7 +42,7 @@ fn reserve_takes_input_and_every_choices_cap_then_settles_to_usage() {
 
 #[test]
 fn anthropic_accounting_reserves_no_output_tokens() {
-    let bill = terms(Accounting::Anthropic).bill(None, CALL);
+    let bill = terms(Accounting::Anthropic).bill(CALL);
     assert_eq!(reserved(bill), [100, 100, 1, 3_250_000]);
     assert_eq!(settled(bill, used(90, 0, 0, 10)), [100, 90, 10, 325_000].map(Some));
     assert_eq!(settled(bill, Outcome::Failed), [Some(0); 4]);
@@ -49,11 +51,11 @@ fn anthropic_accounting_reserves_no_output_tokens() {
 
 #[test]
 fn openai_accounting_keeps_the_larger_of_cap_and_estimate_but_settles_money() {
-    let bill = terms(Accounting::OpenAi).bill(None, CALL);
+    let bill = terms(Accounting::OpenAi).bill(CALL);
     assert_eq!(reserved(bill), [300, 100, 300, 3_250_000]);
     assert_eq!(settled(bill, used(90, 0, 0, 10)), [None, None, None, Some(325_000)]);
     assert_eq!(settled(bill, Outcome::Failed), [None, None, None, Some(0)]);
-    let uncapped = terms(Accounting::OpenAi).bill(None, Estimate { max_output: None, ..CALL });
+    let uncapped = terms(Accounting::OpenAi).bill(Estimate { max_output: None, ..CALL });
     assert_eq!(reserved(uncapped)[0], 100);
     assert_eq!(reserved(uncapped)[3], 250_000 + 2048 * 10_000);
 }
@@ -63,21 +65,21 @@ fn cache_reads_are_priced_but_use_no_tokens_unless_the_policy_counts_them() {
     let usage = used(1500, 8000, 500, 0);
     let cost = 1500 * 2500 + 8000 * 1250 + 500 * 3125;
     let excluding = terms(Accounting::Reserve);
-    assert_eq!(settled(excluding.bill(None, CALL), usage), [2000, 2000, 0, cost].map(Some));
+    assert_eq!(settled(excluding.bill(CALL), usage), [2000, 2000, 0, cost].map(Some));
     let counting = Terms { count_cached_input: true, ..excluding };
-    assert_eq!(settled(counting.bill(None, CALL), usage), [10_000, 10_000, 0, cost].map(Some));
+    assert_eq!(settled(counting.bill(CALL), usage), [10_000, 10_000, 0, cost].map(Some));
 }
 
 #[test]
 fn a_guessed_cap_is_wanted_but_never_required() {
     let terms = Terms { default_max_output: Some(4000), margin_percent: 10, ..Terms::default() };
-    let tokens = terms.bill(None, Estimate { max_output: None, ..CALL }).reserve(Unit::Tokens);
+    let tokens = terms.bill(Estimate { max_output: None, ..CALL }).reserve(Unit::Tokens);
     assert_eq!((tokens.least, tokens.wanted), (111, 8110));
 }
 
 #[test]
 fn a_cut_stream_pays_its_estimated_input_and_no_more_output_than_its_cap() {
-    let bill = terms(Accounting::Reserve).bill(None, CALL);
+    let bill = terms(Accounting::Reserve).bill(CALL);
     let cut = |counted_output| Outcome::Used(Usage { counted_output, ..Usage::default() });
     assert_eq!(bill.settle(Unit::Tokens, cut(20)), Some(120));
     assert_eq!(bill.settle(Unit::Tokens, cut(999)), Some(400));
@@ -85,24 +87,20 @@ fn a_cut_stream_pays_its_estimated_input_and_no_more_output_than_its_cap() {
 
 #[test]
 fn the_closest_price_wins_in_any_order() {
-    let price = |input| Price { input, ..Price::default() };
-    let mut terms = Terms::default();
-    for (name, input) in [("gpt-4o*", 1), ("gpt-4o-mini*", 2), ("gpt-4o-mini", 3)] {
-        terms.prices.push((name.into(), price(input)));
-    }
+    let mut patterns = ["gpt-4o*", "gpt-4o-mini*", "gpt-4o-mini"];
     for _ in 0..2 {
-        let found =
-            ["gpt-4o", "gpt-4o-mini-1", "gpt-4o-mini", "o3"].map(|model| terms.price(model));
-        assert_eq!(found, [Some(price(1)), Some(price(2)), Some(price(3)), None]);
-        terms.prices.reverse();
+        let found = ["gpt-4o", "gpt-4o-mini-1", "gpt-4o-mini", "o3"]
+            .map(|model| closest(model, &patterns, |pattern| pattern).copied());
+        assert_eq!(found, [Some("gpt-4o*"), Some("gpt-4o-mini*"), Some("gpt-4o-mini"), None]);
+        patterns.reverse();
     }
 }
 
 #[test]
 fn money_rounds_up_and_saturates() {
     let cheap = Price { input: 1, ..Price::default() };
-    let bill = Terms { prices: vec![("*".into(), cheap)], ..Terms::default() }.bill(None, CALL);
+    let bill = Terms { price: Some(cheap), ..Terms::default() }.bill(CALL);
     assert_eq!(bill.settle(Unit::Cost, used(1, 0, 0, 0)), Some(1));
     let absurd = Estimate { input: u64::MAX, max_output: Some(u64::MAX), choices: u64::MAX };
-    assert_eq!(reserved(terms(Accounting::Reserve).bill(None, absurd)), [u64::MAX; 4]);
+    assert_eq!(reserved(terms(Accounting::Reserve).bill(absurd)), [u64::MAX; 4]);
 }
