@@ -808,7 +808,7 @@ spec:
                     description: "Whether input read from the provider's cache counts toward token limits. Default: false."
                     type: boolean
                   defaultMaxOutput:
-                    description: The output tokens reserved for a call that sets no cap.
+                    description: "The output tokens reserved for a call that sets no cap. Default: 1024."
                     format: uint32
                     minimum: 0.0
                     type: integer
@@ -848,6 +848,18 @@ spec:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
+                  tokenizer:
+                    description: >-
+                      How a request's text is counted. `Auto` (the default) uses OpenAI's tokenizer
+                      for its models and a fast estimate for others. `Fast` never loads a tokenizer.
+                      `O200k`, `Cl100k` and `Qwen2` use that one for every model.
+                    enum:
+                    - Auto
+                    - Fast
+                    - O200k
+                    - Cl100k
+                    - Qwen2
+                    type: string
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               mode:
@@ -2087,7 +2099,7 @@ spec:
                     description: "Whether input read from the provider's cache counts toward token limits. Default: false."
                     type: boolean
                   defaultMaxOutput:
-                    description: The output tokens reserved for a call that sets no cap.
+                    description: "The output tokens reserved for a call that sets no cap. Default: 1024."
                     format: uint32
                     minimum: 0.0
                     type: integer
@@ -2127,6 +2139,18 @@ spec:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
+                  tokenizer:
+                    description: >-
+                      How a request's text is counted. `Auto` (the default) uses OpenAI's tokenizer
+                      for its models and a fast estimate for others. `Fast` never loads a tokenizer.
+                      `O200k`, `Cl100k` and `Qwen2` use that one for every model.
+                    enum:
+                    - Auto
+                    - Fast
+                    - O200k
+                    - Cl100k
+                    - Qwen2
+                    type: string
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               mode:
