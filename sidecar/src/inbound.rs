@@ -3,7 +3,6 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use http::{Request, Response};
-use hyper::body::Incoming;
 
 use crate::{
     admission::{Admission, Call},
@@ -15,10 +14,10 @@ use crate::{
 /// Fails only if `forward` does.
 pub async fn serve<F: Future<Output = Result<Response<Body>, BoxError>>>(
     connection: &Connection,
-    request: Request<Incoming>,
+    request: Request<impl Into<Body>>,
     forward: impl FnOnce(Request<Body>) -> F,
 ) -> Result<Response<Body>, BoxError> {
-    let (head, body) = request.map(Body::Incoming).into_parts();
+    let (head, body) = request.map(Into::into).into_parts();
     let port = connection.destination.port;
     let mut admission =
         Admission::new(connection.sidecar, connection.peer, |policy| policy.covers_inbound(port));
