@@ -33,7 +33,7 @@ spec:
           image: localhost/headgate-testapp:dev
           command: [/headgate-testapp, serve]
           # Keeps the load on time on a busy node.
-          resources: {requests: {cpu: 200m}}
+          resources: {requests: {cpu: 100m}}
 ---
 apiVersion: v1
 kind: Service

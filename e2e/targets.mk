@@ -1,7 +1,10 @@
-.PHONY: image cluster-tools test-cluster demo-cluster bench-cluster lint-chart lint-e2e
+.PHONY: image test-image cluster-tools test-cluster demo-cluster bench-cluster lint-chart lint-e2e
 
 image: ## Build target/headgate-image.tar (PROFILE=dev is quicker)
 	e2e/build-image
+
+test-image: ## Check the image's format, size and reproducibility (PROFILE=dev is quicker)
+	e2e/check-image
 
 cluster-tools: ## Install the programs of the throw-away cluster
 	e2e/cluster install

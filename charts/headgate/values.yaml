@@ -46,7 +46,8 @@ sidecar:
   # Request threads. 0 is the cores that the container may use, up to 16.
   threads: 0
   resources:
-    requests: {cpu: 10m, memory: 16Mi}
+    # On a busy node the CPU request is all that the sidecar gets, and its peers wait for it.
+    requests: {cpu: 50m, memory: 16Mi}
     # An LLM policy can hold tokenizers and buffered prompts of about 100 MB.
     limits: {memory: 256Mi}
 

@@ -2,10 +2,10 @@
 #![allow(clippy::unwrap_used)]
 
 mod chart;
+mod churn;
 mod cli;
 mod egress;
 mod harness;
 mod injection;
 mod policy;
-mod rollout;
 mod timings;

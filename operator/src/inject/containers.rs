@@ -71,14 +71,20 @@ pub(super) fn add(
 }
 
 fn sidecar(base: Value) -> Value {
-    let get = |path: &str| json!({"port": ADMIN_PORT, "path": path});
+    let ready = format!("http://127.0.0.1:{ADMIN_PORT}/readyz");
     merged(
         base,
         json!({
             "restartPolicy": "Always",
             "command": ["/headgate-sidecar"],
-            "startupProbe": {"httpGet": get("/readyz"), "periodSeconds": 1, "failureThreshold": 120},
-            "livenessProbe": {"httpGet": get("/livez"), "timeoutSeconds": 5, "failureThreshold": 6},
+            // Holds the app back as a startup probe would, without its whole seconds and its
+            // warning for the first failed try.
+            "lifecycle": {"postStart": {"exec": {"command": ["/headgate-sidecar", "wait", ready]}}},
+            "livenessProbe": {
+                "httpGet": {"port": ADMIN_PORT, "path": "/livez"},
+                "timeoutSeconds": 5,
+                "failureThreshold": 6,
+            },
             "volumeMounts": [
                 {"name": TOKEN_VOLUME, "mountPath": TOKEN_DIR, "readOnly": true},
                 {"name": STATE_VOLUME, "mountPath": STATE_DIR},

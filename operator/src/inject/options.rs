@@ -58,7 +58,11 @@ impl Options {
             },
             capture_is_explicit: false,
             skip_ports: Vec::new(),
-            resources: settings.sidecar_resources.clone(),
+            // The defaults might not fit a budget that the pod sets for all its containers.
+            resources: match pod.spec.as_ref().and_then(|spec| spec.resources.as_ref()) {
+                Some(budget) if *budget != ResourceRequirements::default() => Default::default(),
+                _ => settings.sidecar_resources.clone(),
+            },
         };
         for (key, value) in pod.annotations() {
             if let Some(name) = key.strip_prefix(PREFIX) {

@@ -87,6 +87,15 @@ fn a_second_call_covers_what_another_webhook_added_and_keeps_its_edits() {
 }
 
 #[test]
+fn a_pod_with_its_own_budget_gets_no_default_resources() {
+    let mut pod = sample();
+    pod["spec"]["resources"] = json!({"limits": {"memory": "2Gi"}});
+    run(&mut pod, &[ENABLED], "TOKEN").unwrap();
+    let annotated = json!({"limits": {"memory": "1Gi"}});
+    assert_eq!(pod["spec"]["initContainers"][1]["resources"], annotated);
+}
+
+#[test]
 fn a_pods_label_outranks_its_namespaces() {
     for (label, namespace, expected) in [
         (None, &[][..], false),

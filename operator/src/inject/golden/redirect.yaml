@@ -107,6 +107,13 @@ spec:
           fieldPath: metadata.uid
     image: localhost/headgate:dev
     imagePullPolicy: IfNotPresent
+    lifecycle:
+      postStart:
+        exec:
+          command:
+          - /headgate-sidecar
+          - wait
+          - http://127.0.0.1:4741/readyz
     livenessProbe:
       failureThreshold: 6
       httpGet:
@@ -135,12 +142,6 @@ spec:
       runAsUser: 65532
       seccompProfile:
         type: RuntimeDefault
-    startupProbe:
-      failureThreshold: 120
-      httpGet:
-        path: /readyz
-        port: 4741
-      periodSeconds: 1
     terminationMessagePolicy: FallbackToLogsOnError
     volumeMounts:
     - mountPath: /var/run/headgate/token
