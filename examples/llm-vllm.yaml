@@ -1,0 +1,28 @@
+# Tenants share a fleet of vLLM servers. A gateway in front names the tenant in a header.
+apiVersion: headgate.dev/v1alpha1
+kind: RateLimitPolicy
+metadata:
+  name: vllm
+spec:
+  selector:
+    matchLabels: {app: vllm}
+  llm:
+    # These servers run a Qwen model. Without this line, text gets the fast estimate.
+    tokenizer: Qwen2
+    # What a call without max_tokens holds until it ends.
+    defaultMaxOutput: 2048
+  limits:
+    - name: tenant-tpm
+      unit: Tokens
+      limit: "200k"
+      per: 1m
+      key: [{header: x-tenant, reveal: true}]
+      overrides:
+        - {key: [research], limit: "1M"}
+    - name: tenant-streams
+      unit: Concurrent
+      limit: 16
+      key: [{header: x-tenant, reveal: true}]
+      match: [{methods: [POST]}]
+    # Invented tenant names get fresh buckets, so cap the sum too.
+    - {name: fleet-tpm, unit: Tokens, limit: "5M", per: 1m, maxDelay: 5s}
