@@ -1,9 +1,12 @@
 BENCH_PYTHON = ENVOY=$(VENV)/bin/envoy HEADGATE_PACE=$(TARGET_DIR)/release/headgate-pace \
 	HEADGATE_SIDECAR=$${HEADGATE_SIDECAR:-$(TARGET_DIR)/release/headgate-sidecar} $(VENV)/bin/python
 
-.PHONY: bench bench-tools
+.PHONY: bench soak bench-tools
 bench: bench-tools ## Measure CPU, latency and memory beside nginx, HAProxy and Envoy; ARGS=--help
 	$(BENCH_PYTHON) e2e/bench/bench.py $(ARGS)
+
+soak: bench-tools ## Watch memory for 20 minutes of changing keys, connections and policies
+	$(BENCH_PYTHON) e2e/bench/soak.py
 
 bench-tools: venv
 	.ci/apt-install nginx libnginx-mod-http-lua libnginx-mod-stream lua-nginx-redis haproxy \
