@@ -65,9 +65,9 @@ fn answer(is_yes: bool) -> ExitCode {
 
 fn main() -> ExitCode {
     run().unwrap_or_else(|error| {
-        // The reader, such as `head`, has all it wants.
+        // The reader, such as `head`, has all it wants. The code is that of SIGPIPE.
         if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) {
-            return ExitCode::SUCCESS;
+            return ExitCode::from(141);
         }
         output::complain("error", &format!("{error:#}"));
         ExitCode::from(2)
