@@ -124,14 +124,34 @@ pub fn read_documents<T: DeserializeOwned>(bytes: &[u8]) -> Result<Vec<T>, Findi
     let (text, _, _) = encoding_rs::UTF_8.decode(bytes);
     let options = serde_saphyr::options! {
         strict_booleans: true,
+        // As kubectl reads them.
+        legacy_octal_numbers: true,
         // The lines around an error may belong to a Secret.
         with_snippet: false,
         budget: serde_saphyr::budget! { max_documents: 100_000, max_nodes: 10_000_000, max_events: 30_000_000 },
     };
     serde_saphyr::from_multiple_with_options(&text, options).map_err(|error| {
         let line = error.location().map_or(0, |location| location.line());
-        finding(line, format!("is not readable YAML or JSON: {error}"))
+        let cause = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+        finding(line, format!("is not readable YAML or JSON: {cause}{}", hint(&text, line)))
     })
+}
+
+/// Causes that a parser's own message does not make plain.
+fn hint(text: &str, line: u64) -> &'static str {
+    let nearby = || text.lines().skip((line as usize).saturating_sub(2)).take(2);
+    if nearby().any(|line| line.contains('\u{a0}')) {
+        "; there is a no-break space here, as text copied from a page has: use a plain one"
+    } else if nearby().any(|line| line.contains("{{")) {
+        "; if this is a Helm template, render it first with `helm template`"
+    } else if text.trim_start().starts_with('{')
+        && nearby().any(|line| line.starts_with('{'))
+        && line > 1
+    {
+        "; put `---` between JSON objects, or join them with `jq --slurp`"
+    } else {
+        ""
+    }
 }
 
 /// The objects of a document, each with the path that leads to it.
@@ -153,8 +173,8 @@ fn policy(object: &Value) -> Result<Option<Manifest>, Vec<Problem>> {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let (api_version, kind_name) = (text(&object["apiVersion"]), text(&object["kind"]));
     let kind = Kind::from_name(&kind_name);
-    let is_ours =
-        api_version.starts_with("headgate") || (kind.is_some() && !api_version.contains('.'));
+    let is_ours = api_version.starts_with("headgate")
+        || (kind.is_some() && (!api_version.contains('.') || api_version.contains(".dev/")));
     if !is_ours {
         return Ok(None);
     }
@@ -166,11 +186,14 @@ fn policy(object: &Value) -> Result<Option<Manifest>, Vec<Problem>> {
         ));
     }
     let name = text(&object["metadata"]["name"]);
-    let is_name_char =
-        |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-' || c == '.';
-    if !(1..=253).contains(&name.len()) || !name.chars().all(is_name_char) {
-        let fix = "use lower-case letters, digits, '-' and '.'";
-        problems.push(Problem::new("metadata.name", format_args!("{name:?} is not a name; {fix}")));
+    let namespace = object["metadata"]["namespace"].as_str();
+    for (field, name) in
+        [("metadata.name", &*name), ("metadata.namespace", namespace.unwrap_or("default"))]
+    {
+        if !is_object_name(name) {
+            let fix = "use lower-case letters and digits, with '-' or '.' between them";
+            problems.push(Problem::new(field, format_args!("{name:?} is not a name; {fix}")));
+        }
     }
     problems.extend(stray_fields(object));
     let Some(kind) = kind else {
@@ -180,13 +203,20 @@ fn policy(object: &Value) -> Result<Option<Manifest>, Vec<Problem>> {
     };
     match PolicySpec::parse(kind, &object["spec"]) {
         Ok(spec) if problems.is_empty() => {
-            let namespace =
-                object["metadata"]["namespace"].as_str().filter(|_| kind == Kind::Namespaced);
+            let namespace = namespace.filter(|_| kind == Kind::Namespaced);
             Ok(Some(Manifest { kind, namespace: namespace.map(String::from), name, spec }))
         }
         Ok(_) => Err(problems),
         Err(more) => Err([problems, more.0].concat()),
     }
+}
+
+fn is_object_name(name: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    name.len() <= 253
+        && name.starts_with(is_plain)
+        && name.ends_with(is_plain)
+        && name.chars().all(|c| is_plain(c) || c == '-' || c == '.')
 }
 
 /// Fields beside `spec` that belong elsewhere. Ignoring a mis-indented `mode: DryRun` would enforce.

@@ -82,6 +82,15 @@ pub(super) fn not_with(other: &str, fields: &[(&str, bool)], field: &mut Field<'
 }
 
 fn selector(selector: &Selector, field: &mut Field<'_>) {
+    let is_label_text = |text: &String| {
+        text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte))
+    };
+    for text in selector.match_labels.iter().flat_map(|(name, value)| [name, value]) {
+        field.at("matchLabels").require(
+            is_label_text(text),
+            format_args!("{text:?} cannot be in a label, so nothing would be selected; use letters, digits, '-', '_' and '.'"),
+        );
+    }
     field.at("matchExpressions").each(&selector.match_expressions, 64, |requirement, field| {
         field.at("key").text(&requirement.key);
         let needs_values = matches!(requirement.operator, SelectorOperator::In | SelectorOperator::NotIn);

@@ -51,9 +51,28 @@ fn a_finding_points_to_its_line() {
         (CLEAN.replace("v1alpha1", "v1"), "f:1: policy api: apiVersion: "),
         (format!("{CLEAN}---\n{CLEAN}"), "f:15: policy api: metadata.name: "),
         (format!("{CLEAN}      per: 2s\n"), "f:11: file: "),
+        (CLEAN.replace("headgate.dev", "headgte.dev"), "f:1: policy api: apiVersion: "),
+        (CLEAN.replace("name: api", "name: api-"), "f:4: policy api-: metadata.name: "),
+        (
+            CLEAN.replace("{}", "{matchLabels: {app: a b}}"),
+            "f:6: policy api: spec.selector.matchLabels: ",
+        ),
         ("kind: Service\n".into(), "f: holds no RateLimitPolicy"),
     ] {
         let message = policies(&text).unwrap_err();
         assert!(message.starts_with(start), "{message}");
+    }
+}
+
+#[test]
+fn an_unreadable_file_names_its_cause() {
+    for (text, cause) in [
+        (CLEAN.replace("limit: 100", "limit:\u{a0}100"), "no-break space"),
+        (CLEAN.replace("100", "{{ .Values.limit }}"), "helm template"),
+        ("{\"kind\": \"A\"}\n{\"kind\": \"B\"}\n".into(), "jq --slurp"),
+        (format!("{CLEAN}      per: 2s\n"), "duplicate"),
+    ] {
+        let message = policies(&text).unwrap_err();
+        assert!(message.contains(cause) && !message.contains("Options"), "{message}");
     }
 }
