@@ -10,9 +10,16 @@ VENV := $(TARGET_DIR)/venv
 
 include $(wildcard */targets.mk */*/targets.mk */*/*/targets.mk)
 
-.PHONY: help venv lint lint-rust lint-shell lint-python
+.PHONY: help test test-rust venv lint lint-rust lint-shell lint-python
 help: ## List these targets
 	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sort | sed -E 's/:.*## /\t/' | expand -t 18
+
+test: lint test-rust test-proxy test-sdks test-envoy test-monitoring test-cluster ## Run the linters and all tests
+
+test-rust: ## Run the tests that need only Rust
+	cargo test --workspace --locked
+
+lint: lint-rust lint-e2e lint-shell lint-python lint-chart ## Run the linters
 
 venv: $(VENV)/installed
 $(VENV)/installed: requirements-dev.txt
