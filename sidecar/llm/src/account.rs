@@ -82,6 +82,7 @@ impl Terms {
             input: estimate.input.saturating_add(margin),
             output_cap: estimate.max_output.map(all_choices),
             output_guess: all_choices(self.default_max_output.unwrap_or(DEFAULT_MAX_OUTPUT)),
+            guess_is_stated: self.default_max_output.is_some(),
         }
     }
 }
@@ -93,6 +94,17 @@ pub struct Reservation {
     pub least: u64,
     /// The same, plus a guess at the output of a request that sets no cap.
     pub wanted: u64,
+    /// The guess is the policy's `defaultMaxOutput`.
+    pub is_stated: bool,
+}
+
+impl Reservation {
+    /// What to take from a limit that holds `capacity`. Headgate's own guess takes at most a tenth
+    /// of it, or a small limit would admit calls only while it was full.
+    pub fn within(self, capacity: u64) -> u64 {
+        let most = if self.is_stated { capacity } else { self.least.saturating_add(capacity / 10) };
+        self.wanted.min(most).min(capacity).max(self.least)
+    }
 }
 
 /// What one call costs under one policy's terms.
@@ -104,6 +116,7 @@ pub struct Bill {
     input: u64,
     output_cap: Option<u64>,
     output_guess: u64,
+    guess_is_stated: bool,
 }
 
 impl Bill {
@@ -124,6 +137,7 @@ impl Bill {
         Reservation {
             least: with_output(self.output_cap.unwrap_or(self.output_guess.min(1))),
             wanted: with_output(self.output_cap.unwrap_or(self.output_guess)),
+            is_stated: self.guess_is_stated,
         }
     }
 

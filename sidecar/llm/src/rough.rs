@@ -15,7 +15,8 @@ const ONE_TOKEN: u64 = 64;
 
 /// What a byte of each class costs, in 64ths of a token, when it starts a run and when it extends
 /// one. A least-squares fit to `o200k_base` over source code and prose in eight languages.
-const STARTS: [u8; 10] = [34, 60, 105, 24, 35, 41, 0, 16, 44, 96];
+/// Three-byte characters are weighted a little higher, as Chinese prose needs.
+const STARTS: [u8; 10] = [34, 60, 105, 24, 35, 41, 0, 16, 49, 96];
 const EXTENDS: [u8; 10] = [3, 3, 13, 5, 24, 15, 0, 0, 0, 0];
 
 static CLASSES: [u8; 256] = {

@@ -15,6 +15,7 @@ use std::{
 
 use headgate_crds::Unit;
 use headgate_limiter::{Charge, KeyId, Reading};
+use headgate_llm::Reservation;
 use headgate_rules::{Request, Rule, SHARED_KEY, View};
 use http::request::Parts;
 use serde_json::Value;
@@ -50,22 +51,13 @@ pub struct Call<'a> {
     /// With a target, only the limits that are decided for each target apply. Without, only the others.
     pub target: Option<&'a str>,
     /// What the call takes from a policy's limit in a metered unit. With `None` it skips that limit.
-    pub amounts: &'a (dyn Fn(&Policy, Unit) -> Option<Amount> + Sync),
+    pub amounts: &'a (dyn Fn(&Policy, Unit) -> Option<Reservation> + Sync),
     /// If not, limits refuse what their `maxDelay` would have held.
     pub may_wait: bool,
 }
 
-/// `wanted` is cut down to a bucket's size, but never below `least`.
-#[derive(Clone, Copy, Debug)]
-pub struct Amount {
-    pub least: u64,
-    pub wanted: u64,
-}
-
-impl Amount {
-    /// The cost of a model that has no price, which no limit admits.
-    pub const UNPRICED: Self = Self { least: u64::MAX, wanted: u64::MAX };
-}
+/// The cost of a model that has no price, which no limit admits.
+pub const UNPRICED: u64 = u64::MAX;
 
 impl<'a> Call<'a> {
     pub fn new(head: &'a Parts) -> Self {
@@ -182,13 +174,12 @@ impl Admission {
                 }
                 let Ok(buckets) = rule.test(&view) else { continue };
                 let unit = rule.limit.unit;
-                let per_request = Some(Amount { least: rule.cost, wanted: rule.cost });
-                let Some(amount) =
-                    (if unit.is_metered() { (call.amounts)(policy, unit) } else { per_request })
-                else {
-                    continue;
+                let metered = match unit.is_metered().then(|| (call.amounts)(policy, unit)) {
+                    Some(None) => continue,
+                    metered => metered.flatten(),
                 };
-                let cost = |key| amount.wanted.min(rule.capacity(key)).max(amount.least);
+                let cost =
+                    |key| metered.map_or(rule.cost, |amount| amount.within(rule.capacity(key)));
                 entries.extend(
                     buckets.iter().map(|&key| Entry::new(policy, position, key, cost(key))),
                 );

@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header::RET
 use smallvec::SmallVec;
 use tonic::Code;
 
-use super::{Amount, Entries, Entry, HeaderStyles, headers::seconds};
+use super::{Entries, Entry, HeaderStyles, UNPRICED, headers::seconds};
 use crate::{
     Sidecar,
     body::Body,
@@ -227,7 +227,7 @@ fn worst(entries: &[Entry]) -> Option<&Entry> {
 fn judge(entry: &Entry) -> (Reason, Option<Duration>) {
     let limit = &entry.rule().limit;
     match entry.reading.refusal {
-        _ if limit.unit == Unit::Cost && entry.requested == Amount::UNPRICED.least => {
+        _ if limit.unit == Unit::Cost && entry.requested == UNPRICED => {
             (Reason::UnknownModel, None)
         }
         Some(Cause::RetryAfter(_)) if limit.is_budget() => (Reason::BudgetExceeded, None),

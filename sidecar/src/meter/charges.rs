@@ -2,10 +2,10 @@
 
 use headgate_crds::{self as crds, Llm, OnUnknown, Unit};
 use headgate_limiter::GroupId;
-use headgate_llm::{self as llm, Api, Bill, Outcome, Price, Terms, closest};
+use headgate_llm::{self as llm, Api, Bill, Outcome, Price, Reservation, Terms, closest};
 use smallvec::SmallVec;
 
-use crate::{admission::Amount, config::Policy};
+use crate::{admission::UNPRICED, config::Policy};
 
 #[derive(Clone)]
 pub(super) struct Charges {
@@ -62,13 +62,12 @@ impl Charges {
         });
     }
 
-    pub(super) fn reserve(&self, policy: &Policy, unit: Unit) -> Option<Amount> {
+    pub(super) fn reserve(&self, policy: &Policy, unit: Unit) -> Option<Reservation> {
         let account = self.account(policy)?;
-        if unit == Unit::Cost && account.unpriced == Some(OnUnknown::Deny) {
-            return Some(Amount::UNPRICED);
-        }
-        let llm::Reservation { least, wanted } = account.bill.reserve(to_unit(unit));
-        Some(Amount { least: least.min(Amount::UNPRICED.least - 1), wanted })
+        let reservation = account.bill.reserve(to_unit(unit));
+        let is_denied = unit == Unit::Cost && account.unpriced == Some(OnUnknown::Deny);
+        let least = if is_denied { UNPRICED } else { reservation.least.min(UNPRICED - 1) };
+        Some(Reservation { least, ..reservation })
     }
 
     pub(super) fn settle(&self, policy: &Policy, unit: Unit, outcome: Outcome) -> Option<u64> {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, sync::Once};
 
-use headgate_crds::{BILLION, OnUnknown};
+use headgate_crds::BILLION;
 use headgate_limiter::GroupId;
 use headgate_llm::{Outcome, Unit};
 use parking_lot::Mutex;
@@ -40,7 +40,7 @@ pub(super) fn record(sidecar: &'static Sidecar, charges: &Charges, outcome: Outc
             all.retain(|group, _| config.policies.iter().any(|policy| policy.group == *group));
         }
         let totals = all.entry(account.policy).or_default();
-        let is_unpriced = account.unpriced == Some(OnUnknown::Allow);
+        let is_unpriced = account.unpriced.is_some();
         let unknown = [charges.is_unread, is_unpriced, outcome == Outcome::Unknown];
         add(&mut totals.unknown, unknown.map(u64::from));
         if let Outcome::Used(usage) = outcome {

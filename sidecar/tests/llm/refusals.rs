@@ -60,7 +60,8 @@ async fn only_what_a_call_asks_for_can_make_it_too_large() {
     assert_eq!((reply.status, reply.header("headgate-reason")), (429, "too_large"));
     assert_eq!((reply.header("retry-after"), reply.header("x-should-retry")), ("", "false"));
     assert!(reply.text().contains("which needs 108"), "{reply:?}");
-    assert_eq!(post(CHAT, &chat(json!({}))).to(sidecar.inbound()).await.status, 200);
+    // Each uses 10 tokens, and reserves its input and a tenth of the limit.
+    assert_eq!(admitted(12, sidecar.inbound(), || post(CHAT, &chat(json!({})))).await, 9);
 }
 
 #[tokio::test]

@@ -74,7 +74,14 @@ fn cache_reads_are_priced_but_use_no_tokens_unless_the_policy_counts_them() {
 fn a_guessed_cap_is_wanted_but_never_required() {
     let terms = Terms { default_max_output: Some(4000), margin_percent: 10, ..Terms::default() };
     let tokens = terms.bill(Estimate { max_output: None, ..CALL }).reserve(Unit::Tokens);
-    assert_eq!((tokens.least, tokens.wanted), (111, 8110));
+    assert_eq!([50, 1000, 9000].map(|capacity| tokens.within(capacity)), [111, 1000, 8110]);
+}
+
+#[test]
+fn the_default_guess_takes_at_most_a_tenth_of_a_limit() {
+    let uncapped = Estimate { input: 100, max_output: None, choices: 1 };
+    let tokens = Terms::default().bill(uncapped).reserve(Unit::Tokens);
+    assert_eq!([105, 1000, 50_000].map(|capacity| tokens.within(capacity)), [105, 201, 1124]);
 }
 
 #[test]

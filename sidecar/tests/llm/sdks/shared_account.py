@@ -19,7 +19,7 @@ from fleet import running_fleet
 from provider import MESSAGE_FRAMING, Provider, charge, count_tokens, running_provider
 
 CALLERS = 10
-TPM = 600_000
+TPM = 300_000
 OVERLOAD = 5
 SDK_RETRIES = 2
 WORDS = (Path(__file__).parents[4] / "LICENSE").read_text().split() * 10
