@@ -27,6 +27,8 @@ use crate::Sidecar;
 const MAX_HEAD_BYTES: usize = 64 * 1024;
 /// From the first byte of a request's head to its last.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
+/// The longest pause in a request's body.
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Where a connection goes.

@@ -8,7 +8,10 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{http2::PREFACE, rig::*};
+use super::{
+    http2::{self, PREFACE},
+    rig::*,
+};
 use crate::support::*;
 
 async fn expect_refusal(mut client: Peer, status: u16) {
@@ -99,7 +102,7 @@ async fn slow_heads_time_out_while_other_clients_are_served() {
     let second = format!("{GET}GET /");
     let http1 = ["GET /", "GET / HTTP/1.1\r\nA: ", &second].repeat(30);
     let settings = [PREFACE, b"\0\0\0\x04\0\0\0\0\0"].concat();
-    let http2 = [
+    let frames = [
         PREFACE[..20].to_vec(),
         [&settings[..], b"\0\0"].concat(),
         [&settings[..], b"\0\0\x09\x01\x04\0\0\0\x01\x82"].concat(),
@@ -110,9 +113,35 @@ async fn slow_heads_time_out_while_other_clients_are_served() {
         assert_eq!(admitted(20, address, || Call::get("/")).await, 20);
     };
     let slow = patiently(join_all(http1.into_iter().map(dribble)));
-    tokio::join!(slow, join_all(http2.map(stall)), others);
+    tokio::join!(slow, join_all(frames.map(stall)), others);
     idle.send(GET).await;
     idle.reply(200).await;
+}
+
+#[tokio::test]
+async fn a_pipelined_request_with_two_framings_loses_one_and_is_the_last() {
+    let rig = Rig::start().await;
+    let chunked = "PUT / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n";
+    let both = chunked.replace("\r\n\r\n", "\r\nContent-Length: 99\r\n\r\n0\r\n\r\n");
+    let mut client = rig.client([GET, &both, GET].concat()).await;
+    let mut app = rig.app().await;
+    app.expect(forwarded(GET)).await;
+    app.tell(&mut client, OK).await;
+    app.expect(forwarded(chunked) + "0\r\n\r\n").await;
+    app.send(OK).await;
+    expect_refusal(client, 200).await;
+    app.expect_close().await;
+}
+
+#[tokio::test]
+#[ignore = "takes a minute; run make test-proxy-long"]
+async fn long_pause_in_an_http2_body_times_out() {
+    let sidecar = Sidecar::before(echo_app().await, &limits()).await;
+    let mut client = http2::client(sidecar.inbound()).await;
+    let request = http::Request::put("http://app.test/").header("content-length", 9).body(());
+    let (response, _upload) = client.send_request(request.unwrap(), false).unwrap();
+    sleep(Duration::from_secs(55)).await;
+    assert_eq!(patiently(response).await.unwrap().status(), 408);
 }
 
 #[tokio::test]

@@ -41,6 +41,22 @@ async fn a_slot_comes_back_when_its_client_leaves_though_the_app_never_notices()
 }
 
 #[tokio::test]
+async fn a_request_that_waits_in_a_queue_reaches_the_app_before_its_half_close() {
+    let rig = Rig::start().await;
+    rig.sidecar
+        .rewrite(&policy("limits: [{name: paced, limit: 2, per: 1s, burst: 1, maxDelay: 9s}]"))
+        .await;
+    let (mut client, mut app) = rig.pass(GET).await;
+    app.send(OK).await;
+    client.reply(200).await;
+    client.send(GET).await;
+    client.half_close().await;
+    assert_eq!(app.rest().await.unwrap(), forwarded(GET));
+    app.send(OK).await;
+    client.reply(200).await;
+}
+
+#[tokio::test]
 async fn an_upload_that_is_cut_short_never_looks_whole() {
     let rig = Rig::start().await;
     let (mut client, mut app) =

@@ -1,6 +1,9 @@
 //! HTTP/2, frame by frame.
 
+use std::net::SocketAddr;
+
 use bytes::Bytes;
+use futures_util::future::join_all;
 use h2::{
     Reason, RecvStream, SendStream,
     client::{ResponseFuture, SendRequest},
@@ -10,19 +13,24 @@ use http::{HeaderMap, Request, Response};
 use tokio::{net::TcpStream, sync::mpsc};
 
 use super::rig::*;
+use crate::support::*;
 
 pub const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 type Stream = (Request<RecvStream>, SendResponse<Bytes>);
 
-pub async fn client(stream: TcpStream) -> SendRequest<Bytes> {
+pub async fn client(address: SocketAddr) -> SendRequest<Bytes> {
+    handshake(TcpStream::connect(address).await.unwrap()).await
+}
+
+async fn handshake(stream: TcpStream) -> SendRequest<Bytes> {
     stream.set_nodelay(true).unwrap();
     let (sender, connection) = h2::client::handshake(stream).await.unwrap();
     tokio::spawn(connection);
     sender
 }
 
-pub fn open(client: &mut SendRequest<Bytes>, path: &str) -> (ResponseFuture, SendStream<Bytes>) {
+fn open(client: &mut SendRequest<Bytes>, path: &str) -> (ResponseFuture, SendStream<Bytes>) {
     let request = Request::post(format!("http://app.test{path}")).body(()).unwrap();
     client.send_request(request, false).unwrap()
 }
@@ -46,7 +54,7 @@ async fn app(rig: &Rig) -> mpsc::UnboundedReceiver<Stream> {
 
 async fn start() -> (Rig, SendRequest<Bytes>) {
     let rig = Rig::start().await;
-    let client = client(TcpStream::connect(rig.sidecar.inbound()).await.unwrap()).await;
+    let client = client(rig.sidecar.inbound()).await;
     (rig, client)
 }
 
@@ -121,14 +129,11 @@ async fn a_goodbye_from_the_app_or_a_drain_is_passed_on_and_streams_finish() {
         }
         let told = async || client.clone().ready().await.is_err_and(|error| error.is_go_away());
         if drains {
-            crate::support::eventually("the client is told", told).await;
+            eventually("the client is told", told).await;
         }
         respond.send_response(Response::new(()), true).unwrap();
         assert_eq!(patiently(response).await.unwrap().status(), 200);
-        crate::support::eventually("the client is told", async || {
-            client.clone().ready().await.is_err()
-        })
-        .await;
+        eventually("the client is told", async || client.clone().ready().await.is_err()).await;
         if drains {
             assert!(rig.sidecar.exited().await.success());
         }
@@ -142,8 +147,26 @@ async fn a_client_that_waits_for_the_apps_settings_is_still_limited() {
     let mut app = rig.accept().await;
     app.send(b"\0\0\x06\x04\0\0\0\0\0\0\x05\0\0\x40\0").await;
     drop(app.rest().await);
-    let (response, _upload) = open(&mut client(stream).await, "/never");
+    let (response, _upload) = open(&mut handshake(stream).await, "/never");
     assert_eq!(patiently(response).await.unwrap().status(), 429);
+}
+
+#[tokio::test]
+async fn idle_connections_past_a_thousand_are_sent_away_but_not_one_with_a_stream() {
+    rlimit::increase_nofile_limit(u64::MAX).unwrap();
+    let sidecar = Sidecar::before(echo_app().await, &limits()).await;
+    let mut busy = client(sidecar.inbound()).await;
+    let _stream = open(&mut busy, "/");
+    let mut idle = Vec::new();
+    for _ in 0..1050 {
+        idle.push(client(sidecar.inbound()).await);
+    }
+    eventually("the crowd is thinned", async || {
+        let kept = join_all(idle.iter().cloned().map(SendRequest::ready)).await;
+        kept.iter().flatten().count() <= 1000
+    })
+    .await;
+    assert!(busy.ready().await.is_ok());
 }
 
 #[tokio::test]

@@ -6,7 +6,8 @@ use super::rig::*;
 use crate::support::*;
 
 const CONNECTIONS: usize = 5000;
-const MAX_IDLE_MB: f64 = 75.0;
+/// 75 MB in all, for a release build that rests at under 15. A debug build's code is much larger.
+const MAX_ADDED_MB: f64 = 60.0;
 
 /// `VmRSS` is the memory resident now, and `VmHWM` the most there has been.
 fn megabytes(sidecar: &Sidecar, field: &str) -> f64 {
@@ -31,7 +32,7 @@ async fn idle_connections_fit_in_75_mb_fresh_or_used_and_all_wake() {
         }
     }
     let fresh = megabytes(&rig.sidecar, "VmHWM");
-    assert!(fresh < MAX_IDLE_MB, "{fresh} MB");
+    assert!(fresh - at_rest < MAX_ADDED_MB, "{fresh} MB");
     for _ in 0..2 {
         // Which of the app's connections is whose is not known, so each step is taken on all.
         for (client, _) in &mut pairs {
@@ -46,7 +47,7 @@ async fn idle_connections_fit_in_75_mb_fresh_or_used_and_all_wake() {
         }
     }
     let resident = || megabytes(&rig.sidecar, "VmRSS");
-    eventually("the used connections fit", async || resident() < MAX_IDLE_MB).await;
+    eventually("the used connections fit", async || resident() - at_rest < MAX_ADDED_MB).await;
     println!("at rest {at_rest:.1} MB, fresh {fresh:.1} MB, used {:.1} MB", resident());
 }
 

@@ -28,10 +28,8 @@ def test_redis_passes(server, sidecar):
 
 def test_tls_passes(nginx, sidecar, tmp_path):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    run(
-        *"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=app".split(),
-        *["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate],
-    )
+    request = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=app"]
+    run(*request, "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate)
     settings = f"ssl_certificate {certificate}; ssl_certificate_key {key};"
     port = nginx(settings + "return 200 $server_protocol;", listen="ssl http2")
     url = f"https://{sidecar(port, REFUSE_ALL).address}"

@@ -13,6 +13,8 @@ pub(super) struct Activity {
     pub(super) exchanges: u32,
     /// Request bodies still being forwarded.
     pub(super) uploads: u32,
+    /// The request in progress has left any queue and is with the app's connection.
+    pub(super) is_forwarded: bool,
     pub(super) is_replying: bool,
     /// The reply's body has no length, and the client can take no chunks.
     pub(super) reply_ends_at_close: bool,

@@ -83,7 +83,11 @@ pub(super) async fn send(
     if let Some(mut link) = used
         && link.sender.ready().await.is_ok()
     {
-        session.activity.lock().resend.begin(is_idempotent);
+        {
+            let mut activity = session.activity.lock();
+            activity.resend.begin(is_idempotent);
+            activity.is_forwarded = true;
+        }
         match link.sender.try_send_request(request).await {
             Ok(response) => {
                 *session.app.lock() = Some(App::Awake(link));
@@ -100,6 +104,7 @@ pub(super) async fn send(
         {
             let mut activity = session.activity.lock();
             activity.resend.end();
+            activity.is_forwarded = true;
             activity.shareable_since = Some(Instant::now());
         }
         let mut link = Link::wake(session, stream).await?;

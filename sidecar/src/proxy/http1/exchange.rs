@@ -43,7 +43,7 @@ impl Drop for Exchange {
     fn drop(&mut self) {
         let mut activity = self.0.activity.lock();
         activity.exchanges -= 1;
-        activity.is_replying = false;
+        (activity.is_forwarded, activity.is_replying) = (false, false);
     }
 }
 

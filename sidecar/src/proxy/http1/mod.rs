@@ -38,14 +38,13 @@ use self::{
     app::App,
     client_io::ClientIo,
 };
-use super::{Connection, HEAD_TIMEOUT, MAX_HEAD_BYTES, sniff};
+use super::{BODY_TIMEOUT, Connection, HEAD_TIMEOUT, MAX_HEAD_BYTES, sniff};
 
 const MAX_HEADERS: usize = 256;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 /// A connection with no request for one whole tick is parked.
 const TICK: Duration = Duration::from_secs(1);
-/// A request whose body stops for this many ticks, before any reply, is refused.
-const MAX_STALLED_TICKS: u32 = 60;
+const MAX_STALLED_TICKS: u64 = BODY_TIMEOUT.as_secs() / TICK.as_secs();
 /// A client that closes its sending side may be gone, or may await the reply. After this long the
 /// app is told and the client is probed, and from then on this is the length of a tick.
 const HALF_CLOSE_PATIENCE: Duration = Duration::from_millis(100);
@@ -247,7 +246,7 @@ impl Session {
                 return false;
             }
         }
-        if !activity.app_is_slow {
+        if activity.is_forwarded && !activity.app_is_slow {
             if activity.uploads > 0 {
                 return false;
             }
