@@ -88,6 +88,7 @@ impl Plan {
         let peers: Vec<_> = self.addresses.iter().map(SocketAddr::to_string).collect();
         let mut args = vec![
             "--listen=127.0.0.1:0".to_owned(),
+            "--egress=127.0.0.1:0".to_owned(),
             "--threads=1".to_owned(),
             format!("--upstream=http://{}", self.app),
             format!("--gossip={}", self.addresses[pod]),

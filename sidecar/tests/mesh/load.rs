@@ -61,8 +61,7 @@ pub async fn fire(
                 Some(stream) => stream,
                 None => TcpStream::connect(address).await.unwrap(),
             };
-            // A reply to HEAD has no body, so it ends with its first blank line.
-            let request = format!("HEAD {path} HTTP/1.1\r\nhost: app\r\n\r\n");
+            let request = head_request(&path);
             stream.writable().await.unwrap();
             let sent = start.elapsed().as_secs_f64();
             assert_eq!(stream.try_write(request.as_bytes()).unwrap(), request.len());
@@ -81,6 +80,30 @@ pub async fn fire(
     }
     outcomes.sort_by(|a, b| a.sent.total_cmp(&b.sent));
     outcomes
+}
+
+/// Requests each path as fast as one connection allows, and counts the 200s.
+pub async fn pour(pod: SocketAddr, paths: impl Iterator<Item = String>) -> usize {
+    let mut stream = TcpStream::connect(pod).await.unwrap();
+    let requests: Vec<_> = paths.map(|path| head_request(&path)).collect();
+    let mut admitted = 0;
+    for batch in requests.chunks(100) {
+        stream.write_all(batch.concat().as_bytes()).await.unwrap();
+        let mut answered = 0;
+        while answered < batch.len() {
+            let heads = timeout(PATIENCE, read_head(&mut stream)).await.unwrap().unwrap();
+            for head in str::from_utf8(&heads).unwrap().split_terminator("\r\n\r\n") {
+                answered += 1;
+                admitted += usize::from(head.starts_with("HTTP/1.1 200"));
+            }
+        }
+    }
+    admitted
+}
+
+/// A reply to HEAD has no body, so it ends with its first blank line.
+fn head_request(path: &str) -> String {
+    format!("HEAD {path} HTTP/1.1\r\nhost: app\r\n\r\n")
 }
 
 /// Answers 200 to requests without bodies.

@@ -6,12 +6,11 @@ use tokio::time::{Duration, Instant, sleep};
 use super::{
     PODS, Table,
     judge::{Bucket, admitted},
-    percent, start_group,
+    percent, seconds, start_group,
     traffic::{Spread, Traffic},
 };
 use crate::mesh::load::{Outcome, fire};
 
-const SECONDS: f64 = 60.0;
 const USUAL: Bucket = Bucket { rate: 100.0, burst: 100.0 };
 
 #[derive(Clone, Copy)]
@@ -45,7 +44,7 @@ impl Case {
         let failovers = group.failovers().await;
         let traffic = Traffic {
             per_second: self.bucket.rate * self.load,
-            seconds: SECONDS,
+            seconds: seconds("LOAD_SECONDS", 60.0),
             spread: self.spread,
         };
         let shots = traffic.shots(self.pods, |_| "/key".into());

@@ -5,11 +5,11 @@ use std::fs;
 use futures_util::future::join_all;
 use tokio::time::{Duration, Instant, sleep};
 
-use super::{Table, judge::admitted, percent, start_group, traffic::Traffic};
+use super::{Table, percent, start_group, traffic::Traffic};
 use crate::{
     mesh::{
         group::{Group, series},
-        load::{Shot, fire},
+        load::{fire, pour},
     },
     support::{self, Call, Sidecar},
 };
@@ -28,10 +28,10 @@ fn cpu_seconds(pod: &Sidecar, prefix: &str) -> f64 {
     nanoseconds.sum::<f64>() / 1e9
 }
 
-/// Resident, with the pages of the program that all sidecars on a node share.
-fn megabytes(pod: &Sidecar) -> f64 {
+/// `VmRSS` includes the pages of the program, which all sidecars on a node share. `RssAnon` does not.
+fn megabytes(pod: &Sidecar, field: &str) -> f64 {
     let status = fs::read_to_string(format!("/proc/{}/status", pod.pid())).unwrap();
-    first_number(status.split_once("VmRSS:").unwrap().1) * 1024.0 / 1e6
+    first_number(status.split_once(&format!("{field}:")).unwrap().1) * 1024.0 / 1e6
 }
 
 fn first_number(text: &str) -> f64 {
@@ -76,11 +76,12 @@ async fn as_pods_and_keys_grow() {
         "Bytes/s",
         "Gossip CPU",
         "All CPU, busiest pod",
-        "Memory, largest pod",
+        "Resident (own), largest pod",
     ]);
     for pods in [3, 10, 50] {
         let group = start_group(pods, "limit: 2000, per: 1s").await;
-        sleep(Duration::from_secs(5)).await;
+        // A pod greets every peer, and those links close 30 s later.
+        sleep(Duration::from_secs(if pods > 3 { 35 } else { 5 })).await;
         for keys in [0, 1, 100, 100_000] {
             let work = async {
                 if keys == 0 {
@@ -92,7 +93,8 @@ async fn as_pods_and_keys_grow() {
             };
             let [messages, bytes, gossip_cpu, (_, cpu)] = rates(&group, work).await;
             let links = group.metric("headgate_gossip_links", &[]).await / pods as f64;
-            let memory = most(&group, megabytes);
+            let [memory, own] =
+                ["VmRSS", "RssAnon"].map(|field| most(&group, |pod| megabytes(pod, field)));
             let both = |(mean, largest): (f64, f64)| format!("{mean:.0} ({largest:.0})");
             table.row(
                 &[
@@ -103,7 +105,7 @@ async fn as_pods_and_keys_grow() {
                     both(bytes),
                     percent(gossip_cpu.0),
                     percent(cpu),
-                    format!("{memory:.1} MB"),
+                    format!("{memory:.1} MB ({own:.1})"),
                 ],
                 keys > 0 || (cpu < 0.005 && memory < 16.0),
             );
@@ -113,9 +115,10 @@ async fn as_pods_and_keys_grow() {
 }
 
 #[tokio::test]
-#[ignore = "takes three minutes; run make accuracy-real"]
+#[ignore = "takes two minutes; run make accuracy-real"]
 async fn a_million_keys() {
     const STEP: usize = 250_000;
+    const LANES: usize = 50;
     let group = start_group(2, "limit: 100, per: 1y, algorithm: TokenBucket").await;
     let drained =
         async |count| support::admitted(count, group.inbound(0), || Call::get("/drained")).await;
@@ -133,13 +136,15 @@ async fn a_million_keys() {
     let series_at_first = series(&pod.metrics().await).len();
     let mut memory_when_full = f64::INFINITY;
     for step in 1..=4 {
-        let shots = (0..STEP).map(|key| Shot {
-            due: key as f64 / 8000.0,
-            pod: key % 2,
-            path: format!("/{step}/{key}"),
+        let lanes = (0..LANES).map(|lane| {
+            pour(
+                group.inbound(lane),
+                (0..STEP / LANES).map(move |key| format!("/{step}/{lane}/{key}")),
+            )
         });
-        let passed = admitted(&fire(&group.inbounds(), Instant::now(), shots).await);
-        let (series, memory) = (series(&pod.metrics().await).len(), most(&group, megabytes));
+        let passed = join_all(lanes).await.into_iter().sum::<usize>() as f64;
+        let (series, memory) =
+            (series(&pod.metrics().await).len(), most(&group, |pod| megabytes(pod, "VmRSS")));
         let (keys, state) = (
             pod.metric("headgate_keys", &[]).await,
             pod.metric("headgate_key_state_bytes", &[]).await / 1e6,

@@ -45,6 +45,11 @@ impl Table {
     }
 }
 
+/// A length in seconds that the environment may change.
+fn seconds(variable: &str, default: f64) -> f64 {
+    std::env::var(variable).map_or(default, |text| text.parse().unwrap())
+}
+
 fn percent(fraction: f64) -> String {
     format!("{:.2}%", fraction * 100.0)
 }

@@ -5,7 +5,7 @@ use std::{env, fs, net::SocketAddr, ops::Range, process::Command};
 use futures_util::future::join_all;
 use tokio::time::{Duration, Instant, sleep, sleep_until};
 
-use super::{PODS, Table, judge::admitted, traffic::Traffic};
+use super::{PODS, Table, judge::admitted, seconds, traffic::Traffic};
 use crate::{
     mesh::{
         group::{Group, Plan},
@@ -51,7 +51,7 @@ fn run(command: &mut Command) {
 }
 
 async fn measure() {
-    let length: f64 = env::var("PARTITION_SECONDS").map_or(600.0, |text| text.parse().unwrap());
+    let length = seconds("PARTITION_SECONDS", 600.0);
     let healed_at = CUT_AT + length;
     let group = Plan::new(lean_app().await, PODS, &policies()).start().await;
     let (inbounds, start) = (group.inbounds(), Instant::now());

@@ -11,6 +11,10 @@ use std::{
     process::{Command, Stdio},
 };
 
+use bytes::Bytes;
+use http::Response;
+use http_body_util::Full;
+
 use super::group::{Group, keyed};
 use crate::support::*;
 
@@ -59,15 +63,34 @@ async fn busy_group() -> Group {
         "busy",
         "shedding: {maxInFlight: 100, tiers: [{name: low, match: [{path: {exact: /low}}], shedAtPercent: 0}]}",
     );
-    let group = Group::start(2, &[requests, shedding].concat()).await;
+    let provider = serve_app(|_| async {
+        let usage = Bytes::from(r#"{"usage": {"prompt_tokens": 8, "completion_tokens": 2}}"#);
+        Response::builder()
+            .header("content-type", "application/json")
+            .body(Full::new(usage))
+            .unwrap()
+    })
+    .await;
+    let llm = named_policy(
+        "llm",
+        &format!(
+            "egress: {{name: llm, targets: [{{name: main, url: 'http://{provider}'}}]}},
+            llm: {{prices: [{{model: small, input: '1', output: '2'}}]}},
+            limits: [{{name: spend, unit: Cost, limit: 900, per: 1mo}}]"
+        ),
+    );
+    let group = Group::start(2, &[requests, shedding, llm].concat()).await;
     use_everything(&group).await;
     group
 }
 
 async fn use_everything(group: &Group) {
     let key = fastrand::u64(..).to_string();
-    for pod in group.inbounds() {
-        admitted(2, pod, || keyed(&key)).await;
-        assert_eq!(Call::get("/low").to(pod).await.status, 503);
+    for pod in &group.pods {
+        admitted(2, pod.inbound(), || keyed(&key)).await;
+        assert_eq!(Call::get("/low").to(pod.inbound()).await.status, 503);
+        let chat = r#"{"model": "small", "messages": [], "max_tokens": 2}"#;
+        let reply = Call::post("/llm/v1/chat/completions", chat).to(pod.address("egress")).await;
+        assert_eq!(reply.status, 200, "{reply:?}");
     }
 }
