@@ -155,12 +155,11 @@ fn validate(request: &AdmissionRequest<DynamicObject>) -> AdmissionResponse {
     let (Some(kind), Some(object)) = (Kind::from_name(&request.kind.kind), &request.object) else {
         return response;
     };
-    let spec = &object.data["spec"];
     // An invalid policy that is already stored can still be labelled, or lose a finalizer.
-    if request.old_object.as_ref().is_some_and(|old| old.data["spec"] == *spec) {
+    if request.old_object.as_ref().is_some_and(|old| old.data == object.data) {
         return response;
     }
-    match Accepted::parse(kind, 0, spec) {
+    match Accepted::parse(kind, 0, &object.data) {
         Ok(_) => response,
         Err(problems) => response.deny(format!("{} {}: {problems}", kind.name(), request.name)),
     }

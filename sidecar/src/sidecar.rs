@@ -46,6 +46,7 @@ pub struct Sidecar {
     pub drain: Drain,
     /// Whether config has been awaited and all listeners are bound.
     pub has_started: AtomicBool,
+    has_been_ready: AtomicBool,
 }
 
 impl Sidecar {
@@ -67,13 +68,16 @@ impl Sidecar {
             metrics,
             drain: Drain::default(),
             has_started: AtomicBool::new(false),
+            has_been_ready: AtomicBool::new(false),
         }))
     }
 
+    /// Once true, only draining makes it false: the limiter is briefly unready in any hand-over.
     pub fn is_ready(&self) -> bool {
-        self.has_started.load(Ordering::Relaxed)
-            && !self.drain.has_begun()
-            && self.engine.read(|limiter, _| limiter.is_ready())
+        let is_ready = self.has_started.load(Ordering::Relaxed)
+            && self.engine.read(|limiter, _| limiter.is_ready());
+        let was_ready = self.has_been_ready.fetch_or(is_ready, Ordering::Relaxed);
+        (is_ready || was_ready) && !self.drain.has_begun()
     }
 
     /// Puts a config in force, and returns what is wrong with it. A policy that cannot be used

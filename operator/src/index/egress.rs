@@ -2,12 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use headgate_crds::{Egress, SecretRef};
+use headgate_crds::{Egress, SecretRef, Target};
 
-use super::objects::HOST_ANNOTATION;
 use super::{Entry, Index, Key};
-
-const MAX_CREDENTIAL_BYTES: usize = 16 << 10;
 
 impl Entry {
     /// The egress that this policy means to own. One with no targets only adds limits.
@@ -49,7 +46,7 @@ impl Index {
         let (mut values, mut problems) = (BTreeMap::new(), Vec::new());
         for target in entry.egress().into_iter().flat_map(|egress| &egress.targets) {
             let Some(credential) = &target.credential else { continue };
-            match self.credential(&entry.policy.key, &credential.secret_ref, &target.url) {
+            match self.credential(&entry.policy.key, &credential.secret_ref, target) {
                 Ok(value) => drop(values.insert(target.name.clone(), value)),
                 Err(problem) => problems.push(format!("target {}: {problem}", target.name)),
             }
@@ -57,7 +54,12 @@ impl Index {
         (values, problems)
     }
 
-    fn credential(&self, policy: &Key, wanted: &SecretRef, url: &str) -> Result<String, String> {
+    fn credential(
+        &self,
+        policy: &Key,
+        wanted: &SecretRef,
+        target: &Target,
+    ) -> Result<String, String> {
         let named = wanted.namespace.as_ref().filter(|_| policy.namespace.is_empty());
         let namespace = named.unwrap_or(&policy.namespace);
         if !self.secret_namespaces.contains(namespace) {
@@ -65,28 +67,9 @@ impl Index {
                 "the operator may not read Secrets in {namespace}; add it to the chart's secretNamespaces"
             ));
         }
-        let url = url.parse::<http::Uri>().unwrap_or_default();
-        let host = url.host().unwrap_or_default();
-        let spellings = [host, url.authority().map_or(host, |authority| authority.as_str())];
-        let name = format!("{namespace}/{}", wanted.name);
-        let secret = (self.namespaces.get(namespace))
-            .and_then(|namespace| namespace.secrets.get(&wanted.name))
-            .filter(|secret| spellings.iter().any(|s| s.eq_ignore_ascii_case(secret.host.trim())))
-            .ok_or_else(|| {
-                format!("there is no Secret {name} with the annotation {HOST_ANNOTATION}={host}; create or annotate it")
-            })?;
-        let key = &wanted.key;
-        let bytes = secret.data.get(key);
-        let bytes = bytes.ok_or_else(|| format!("Secret {name} has no entry {key:?}; add it"))?;
-        // A file or `echo` leaves a line end that is no part of the credential.
-        let value = str::from_utf8(bytes).unwrap_or_default().trim_start_matches('\u{feff}').trim();
-        let is_plain = value.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic());
-        if is_plain && (1..=MAX_CREDENTIAL_BYTES).contains(&value.len()) {
-            Ok(value.into())
-        } else {
-            Err(format!(
-                "entry {key:?} of Secret {name} cannot go in a header; use one line of ASCII, at most {MAX_CREDENTIAL_BYTES} bytes"
-            ))
-        }
+        let secret = self.namespaces.get(namespace).and_then(|all| all.secrets.get(&wanted.name));
+        let offer =
+            secret.map(|secret| (&*secret.host, secret.data.get(&wanted.key).map(|v| &**v)));
+        target.read_credential(&format!("{namespace}/{}", wanted.name), &wanted.key, offer)
     }
 }

@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use headgate_crds::HOST_ANNOTATION;
 use headgate_crds::pod::{self, Capture, PodPlan};
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 use super::{Labels, Uid};
-
-pub const HOST_ANNOTATION: &str = "headgate.dev/host";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Key {

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use headgate_crds::{ClusterRateLimitPolicy, Kind, PolicySpec, PolicyStatus, RateLimitPolicy};
+use headgate_crds::manifest::stray_fields;
+use headgate_crds::{
+    ClusterRateLimitPolicy, Kind, PolicySpec, PolicyStatus, Problems, RateLimitPolicy,
+};
 use jiff::Timestamp;
 use kube::api::{ApiResource, DynamicObject};
 use kube::{Api, Client};
@@ -40,7 +43,7 @@ impl Policy {
         Some(Self {
             created: object.metadata.creation_timestamp?.0,
             generation,
-            spec: Accepted::parse(key.policy_kind(), generation, &object.data["spec"]),
+            spec: Accepted::parse(key.policy_kind(), generation, &object.data),
             status: PolicyStatus::deserialize(&object.data["status"]).unwrap_or_default(),
             key,
         })
@@ -59,7 +62,13 @@ impl Key {
 }
 
 impl Accepted {
-    pub fn parse(kind: Kind, generation: i64, spec: &Value) -> Result<Arc<Self>, String> {
+    /// `resource` has the spec under `spec`.
+    pub fn parse(kind: Kind, generation: i64, resource: &Value) -> Result<Arc<Self>, String> {
+        let strays = stray_fields(resource);
+        if !strays.is_empty() {
+            return Err(Problems(strays).to_string());
+        }
+        let spec = &resource["spec"];
         if spec.is_null() {
             return Err("spec: is missing; add one, with a selector and limits".into());
         }

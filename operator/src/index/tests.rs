@@ -59,7 +59,7 @@ impl Index {
             key: key.clone(),
             created: old.map_or(now, |old| old.created),
             generation,
-            spec: Accepted::parse(key.policy_kind(), generation, &spec),
+            spec: Accepted::parse(key.policy_kind(), generation, &json!({"spec": spec})),
             status: PolicyStatus::default(),
         };
         self.set_policy(&key, Some(policy));

@@ -138,12 +138,13 @@ impl Loaded {
         let tally = self.tallies.entry(uid.clone()).or_default();
         match record {
             Record::Spec => {
-                let stored: Value = serde_json::from_slice(bytes).ok()?;
+                let mut stored: Value = serde_json::from_slice(bytes).ok()?;
                 let kind = match map.annotations().get(POLICY_ANNOTATION)?.contains('/') {
                     true => headgate_crds::Kind::Namespaced,
                     false => headgate_crds::Kind::Cluster,
                 };
-                let spec = Accepted::parse(kind, stored["generation"].as_i64()?, &stored["spec"]);
+                let generation = stored.as_object_mut()?.remove("generation")?.as_i64()?;
+                let spec = Accepted::parse(kind, generation, &stored);
                 self.specs.insert(uid, spec.ok()?);
             }
             Record::Counts => tally.ledger = serde_json::from_slice(bytes).ok()?,
