@@ -7,5 +7,6 @@ mod cli;
 mod egress;
 mod harness;
 mod injection;
+mod operator;
 mod policy;
 mod timings;
