@@ -9,7 +9,7 @@ use headgate_proto::control::{self, Commit, Peer, PeerChange, update::Change};
 use crate::index::{PodConfig, Uid, View};
 
 /// Keeps each stream's buffer at a few kilobytes, however many pods a policy selects.
-const PEERS_PER_UPDATE: usize = 50;
+const PEERS_PER_UPDATE: usize = 25;
 
 /// Lazy, so that thousands of streams can be part-way through a large policy at once.
 pub fn changes<'a>(
@@ -102,7 +102,7 @@ mod tests {
         let all = sent(None, &large_policy());
         let [Change::Pod(_), Change::Policy(_), peers @ ..] = &all[..] else { panic!("{all:?}") };
         let joined = |c: &Change| if let Change::Peers(c) = c { c.joined.len() } else { 0 };
-        assert_eq!(peers.iter().map(joined).collect::<Vec<_>>(), [50, 50, 20]);
+        assert_eq!(peers.iter().map(joined).collect::<Vec<_>>(), [25, 25, 25, 25, 20]);
     }
 
     #[test]

@@ -4,30 +4,36 @@ mod auth;
 mod diff;
 mod session;
 
+use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use headgate_proto::control::control_server::{Control, ControlServer};
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::BoxStream};
 use headgate_proto::control::{Report, Update, update::Change};
-use hyper::server::conn::http2;
+use hyper::{body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
 use kube::Client;
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Code, Request, Response, Status, Streaming};
+use tonic::codec::{BufferSettings, Codec};
+use tonic::server::{Grpc, StreamingService};
+use tonic::{Code, Request, Response, Status, Streaming, body::Body};
+use tonic_prost::{ProstDecoder, ProstEncoder};
 
 use crate::state::State;
 use crate::{listen, trust};
 use auth::Authenticator;
 use session::Session;
 
+const FOLLOW_PATH: &str = "/headgate.control.v1.Control/Follow";
 const KEEPALIVE: Duration = Duration::from_secs(15);
 /// Room for the counts and checkpoints of many policies.
 const MAX_REPORT_BYTES: usize = 4 << 20;
-const BUFFER_BYTES: u32 = 16 << 10;
+const SEND_BUFFER_BYTES: usize = 2 << 10;
+const RECEIVE_WINDOW_BYTES: u32 = 64 << 10;
+const CODEC_BYTES: usize = 512;
 
 pub struct Server {
     state: Arc<State>,
@@ -53,61 +59,96 @@ impl Server {
             async move {
                 let acceptor = server.trust.borrow().control_tls.clone();
                 let stream = Box::new(listen::handshake(stream, acceptor).await?);
-                let service = ControlServer::new(Connection { server, from })
-                    .max_decoding_message_size(MAX_REPORT_BYTES);
+                let service = service_fn(move |request| {
+                    let answer = Follow { server: server.clone(), from }.answer(request);
+                    Box::pin(answer).map(Ok::<_, Infallible>)
+                });
                 http2::Builder::new(TokioExecutor::new())
                     .timer(TokioTimer::new())
                     .keep_alive_interval(KEEPALIVE)
                     .keep_alive_timeout(KEEPALIVE)
                     .max_concurrent_streams(1)
-                    .max_send_buf_size(BUFFER_BYTES as usize)
-                    .initial_stream_window_size(4 * BUFFER_BYTES)
-                    .serve_connection(TokioIo::new(stream), TowerToHyperService::new(service))
+                    .max_send_buf_size(SEND_BUFFER_BYTES)
+                    .initial_stream_window_size(RECEIVE_WINDOW_BYTES)
+                    .serve_connection(TokioIo::new(stream), service)
                     .await
                     .ok()
             }
         })
         .await;
     }
-}
-
-struct Connection {
-    server: Arc<Server>,
-    from: IpAddr,
-}
-
-#[tonic::async_trait]
-impl Control for Connection {
-    type FollowStream = ReceiverStream<Result<Update, Status>>;
 
     async fn follow(
-        &self,
+        self: Arc<Self>,
+        from: IpAddr,
         request: Request<Streaming<Report>>,
-    ) -> Result<Response<Self::FollowStream>, Status> {
-        let Server { state, trust, authenticator, other_leader } = &*self.server;
-        let (updates, receiver) = mpsc::channel(1);
-        let response = Response::new(ReceiverStream::new(receiver));
+    ) -> Result<Response<Updates>, Status> {
+        let Self { state, trust, authenticator, other_leader } = &*self;
         let no_leader = || Status::unavailable("no replica of the operator leads yet");
         if state.with_fleet(|_, _| ()).is_none() {
             let leader = other_leader.borrow().ok_or_else(no_leader)?;
-            let _ =
-                updates.try_send(Ok(Update { change: Some(Change::Leader(leader.to_string())) }));
-            return Ok(response);
+            let update = Update { change: Some(Change::Leader(leader.to_string())) };
+            return Ok(Response::new(futures_util::stream::iter([Ok(update)]).boxed()));
         }
         let (metadata, _, reports) = request.into_parts();
         let pod = authenticator.pod(&metadata).await.inspect_err(|status| {
             state.metrics.rejected_tokens.inc_by((status.code() == Code::Unauthenticated).into());
         })?;
-        let stream = state.with_fleet(|fleet, _| fleet.connect(&pod));
+        let (updates, receiver) = mpsc::channel(1);
         let session = Session {
-            stream: stream.ok_or_else(no_leader)?,
+            stream: state.with_fleet(|fleet, _| fleet.connect(&pod)).ok_or_else(no_leader)?,
             state: state.clone(),
             trust: trust.clone(),
             pod,
-            from: self.from,
+            from,
             updates,
         };
         tokio::spawn(session.run(reports));
-        Ok(response)
+        Ok(Response::new(ReceiverStream::new(receiver).map(|update| *update).boxed()))
+    }
+}
+
+type Updates = BoxStream<'static, Result<Update, Status>>;
+
+/// The service's one method. The generated server would hold 16 KiB of buffers for each stream.
+struct Follow {
+    server: Arc<Server>,
+    from: IpAddr,
+}
+
+impl Follow {
+    async fn answer(self, request: http::Request<Incoming>) -> http::Response<Body> {
+        if request.uri().path() != FOLLOW_PATH {
+            return Status::unimplemented("the one method is Follow").into_http();
+        }
+        let mut grpc = Grpc::new(SmallBuffers).max_decoding_message_size(MAX_REPORT_BYTES);
+        grpc.streaming(self, request).await
+    }
+}
+
+impl StreamingService<Report> for Follow {
+    type Response = Update;
+    type ResponseStream = Updates;
+    type Future = BoxFuture<'static, Result<Response<Updates>, Status>>;
+
+    fn call(&mut self, request: Request<Streaming<Report>>) -> Self::Future {
+        Box::pin(self.server.clone().follow(self.from, request))
+    }
+}
+
+struct SmallBuffers;
+
+impl Codec for SmallBuffers {
+    type Encode = Update;
+    type Decode = Report;
+    type Encoder = ProstEncoder<Update>;
+    type Decoder = ProstDecoder<Report>;
+
+    fn encoder(&mut self) -> Self::Encoder {
+        ProstEncoder::new(BufferSettings::new(CODEC_BYTES, CODEC_BYTES))
+    }
+
+    fn decoder(&mut self) -> Self::Decoder {
+        ProstDecoder::new(BufferSettings::new(CODEC_BYTES, CODEC_BYTES))
     }
 }

@@ -21,7 +21,7 @@ const UNKNOWN_POD_WAIT: Duration = Duration::from_secs(30);
 /// The least time between two reports, so that one sidecar cannot keep the operator busy.
 const REPORT_PAUSE: Duration = Duration::from_millis(20);
 const RESTORE_WAIT: Duration = Duration::from_secs(5);
-const KEYS_PER_UPDATE: usize = 100;
+const KEYS_PER_UPDATE: usize = 40;
 
 pub struct Session {
     pub state: Arc<State>,
@@ -29,7 +29,8 @@ pub struct Session {
     pub pod: Uid,
     pub from: IpAddr,
     pub stream: Stream,
-    pub updates: mpsc::Sender<Result<Update, Status>>,
+    /// Boxed, as a channel keeps room for dozens whatever its bound.
+    pub updates: mpsc::Sender<Box<Result<Update, Status>>>,
 }
 
 impl Session {
@@ -47,7 +48,7 @@ impl Session {
         };
         if let Some(Err(status)) = self.stream.end.run_until_cancelled(exchange).await {
             tracing::debug!(pod = &*self.pod, error = status.message(), "a stream ended");
-            let _ = self.updates.try_send(Err(status));
+            let _ = self.updates.try_send(Err(status).into());
         }
         self.stream.end.cancel();
         self.state.metrics.sidecars.dec();
@@ -160,7 +161,7 @@ impl Session {
     }
 
     async fn send(&self, change: Change) -> Result<(), Status> {
-        let sent = self.updates.send(Ok(Update { change: Some(change) })).await;
+        let sent = self.updates.send(Ok(Update { change: Some(change) }).into()).await;
         sent.map_err(|_| Status::cancelled("the sidecar has gone"))
     }
 }
