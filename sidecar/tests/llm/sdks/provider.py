@@ -5,6 +5,7 @@ charged differently: OpenAI's the larger of input and cap, Anthropic's both with
 output, and Gemini's input only.
 """
 
+import functools
 import json
 import math
 import threading
@@ -22,6 +23,7 @@ MESSAGE_FRAMING = 7
 SECONDS_TO_ANSWER = 0.05
 
 
+@functools.cache
 def count_tokens(text: str, encoding: str = "o200k_base") -> int:
     return len(bpe_openai.get_encoding(encoding).encode(text))
 

@@ -19,7 +19,7 @@ from fleet import running_fleet
 from provider import MESSAGE_FRAMING, Provider, charge, count_tokens, running_provider
 
 CALLERS = 10
-TPM = 300_000
+TPM = 600_000
 OVERLOAD = 5
 SDK_RETRIES = 2
 WORDS = (Path(__file__).parents[4] / "LICENSE").read_text().split() * 10
@@ -63,6 +63,7 @@ def schedule(api: str, seconds: float) -> Iterator[tuple[float, str]]:
 async def offer(api: str, clients: list[Client], provider: Provider, seconds: float) -> Result:
     async def call(client: Client, at: float, size: str) -> bool:
         await asyncio.sleep(began + at - time.monotonic())
+        lags.append(time.monotonic() - began - at)
         try:
             await client.ask(PROMPTS[size], SIZES[size][1])
         except client.rate_limit_error:
@@ -70,9 +71,12 @@ async def offer(api: str, clients: list[Client], provider: Provider, seconds: fl
         return True
 
     # An SDK's first call is slow, and so is the one that loads a tokenizer.
-    await asyncio.gather(*(client.ask("Hello.", 2) for client in clients))
+    for client in clients:
+        await client.ask("Hello.", 2)
+    lags: list[float] = []
     calls, began = list(schedule(api, seconds)), time.monotonic()
     passes = await asyncio.gather(*(call(clients[n % CALLERS], *c) for n, c in enumerate(calls)))
+    print(f"{len(calls)} calls, sent at most {max(lags):.2f} s late", file=sys.stderr)
     late = [(size, ok) for (at, size), ok in zip(calls, passes, strict=True) if at > seconds / 2]
     used = sum(tokens for at, tokens in provider.charges if began <= at <= began + seconds)
     by_size = {size: [ok for of_size, ok in late if of_size == size] for size in SIZES}
