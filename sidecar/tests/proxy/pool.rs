@@ -65,8 +65,14 @@ async fn is_shared(address: SocketAddr, request: &str) -> bool {
     !head.contains("x-after: none")
 }
 
+/// A crowd that the sidecar refuses by itself, since one client at a time is too slow on a loaded machine.
 async fn make_busy(address: SocketAddr) {
-    patiently(async { while !is_shared(address, LAST_GET).await {} }).await;
+    let refused = async |_| Call::get("/never").to(address).await;
+    eventually("a connection is handed on", async || {
+        join_all((0..200).map(refused)).await;
+        is_shared(address, LAST_GET).await || is_shared(address, LAST_GET).await
+    })
+    .await;
 }
 
 #[tokio::test]

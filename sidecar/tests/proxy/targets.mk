@@ -1,7 +1,7 @@
 .PHONY: test-proxy test-proxy-long
 
 test-proxy: venv ## Test the proxy with curl, nginx, Redis, gRPC and WebSockets
-	.ci/apt-install curl nginx-light openssl redis-server
+	.ci/apt-install curl nginx openssl redis-server
 	cargo test --workspace --no-run
 	HEADGATE_SIDECAR=$(TARGET_DIR)/debug/headgate-sidecar $(VENV)/bin/pytest --quiet sidecar/tests/proxy
 
