@@ -45,8 +45,8 @@ fn is_plain(path: &str) -> bool {
     path.starts_with('/')
         && path.bytes().all(|byte| {
             let starts_segment = std::mem::replace(&mut previous, byte) == b'/';
-            !matches!(byte, b'%' | b';' | b'\\' | 0x80..)
-                && !(starts_segment && matches!(byte, b'/' | b'.'))
+            let is_odd_start = starts_segment && matches!(byte, b'/' | b'.');
+            !(is_odd_start || matches!(byte, b'%' | b';' | b'\\' | 0x80..))
         })
 }
 

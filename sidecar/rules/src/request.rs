@@ -54,13 +54,16 @@ impl Header {
     }
 }
 
+/// The patterns that fit one spelling of a path, with and without its trailing slash.
+type PathHits = (SetMatches, Option<SetMatches>);
+
 /// A request as one policy sees it. What is costly to work out is worked out once, when first needed.
 pub struct View<'a> {
     pub(crate) policy: &'a Policy,
     pub(crate) request: &'a Request<'a>,
     pub(crate) claims: Option<&'a Value>,
     paths: OnceCell<path::Spellings<'a>>,
-    path_hits: OnceCell<SmallVec<[(SetMatches, Option<SetMatches>); 1]>>,
+    path_hits: OnceCell<SmallVec<[PathHits; 1]>>,
     client: OnceCell<IpAddr>,
     consumer: OnceCell<Option<&'a Consumer>>,
 }
