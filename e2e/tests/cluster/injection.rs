@@ -12,7 +12,7 @@ const REFUSE_ALL: &str = "limits: [{name: none, limit: 0, per: 1s}]";
 /// A pod with one copy of the app for each of `containers`. The Nth has its ports shifted by N.
 fn pod_of(name: &str, containers: &[&str]) -> Value {
     let container = |(shift, extra): (usize, &&str)| {
-        let command = ["/headgate-testapp", "serve", "--linger=5", &format!("--shift={shift}")];
+        let command = ["/headgate-testapp", "serve", "--linger=30", &format!("--shift={shift}")];
         let mut container = json!({"image": TESTAPP, "command": command});
         json_patch::merge(&mut container, &yaml(extra));
         container
