@@ -138,3 +138,40 @@ async fn a_drained_key_stays_drained_when_any_one_process_crashes() {
         assert_eq!(group.admitted_in_turn(6, &key).await, 0);
     }
 }
+
+#[tokio::test]
+async fn a_paused_process_is_reported_and_costs_one_burst_at_most() {
+    let group = Group::start(3, &keyed_limit("limit: 6, per: 1y, algorithm: TokenBucket")).await;
+    let spend = async |key: &str| {
+        admitted(8, group.inbound(0), || keyed(key)).await
+            + admitted(8, group.inbound(1), || keyed(key)).await
+    };
+    group.pods[2].signal("STOP");
+    // It is the arbiter of about a third of them.
+    for key in 0..12 {
+        let passed = spend(&key.to_string()).await;
+        assert!((1..=12).contains(&passed), "{passed}");
+    }
+    eventually("it is reported", async || {
+        group.pods[0].metric("headgate_silent_peers", &[]).await == 1.0
+    })
+    .await;
+    let drain = async |key: &str| {
+        eventually("the key is drained", async || spend(key).await == 0).await;
+    };
+    for key in 12..24 {
+        drain(&key.to_string()).await;
+    }
+    group.pods[2].signal("CONT");
+    group.in_touch().await;
+    // Pods have this long to agree.
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    let keys = std::sync::Mutex::new(12..24);
+    let ask_it = async |_: &str| {
+        let key = keys.lock().unwrap().next().expect("too many failovers").to_string();
+        admitted(8, group.inbound(2), || keyed(&key)).await
+    };
+    for _ in 0..6 {
+        assert_eq!(group.undisturbed(ask_it).await, 0, "it missed what was spent meanwhile");
+    }
+}
