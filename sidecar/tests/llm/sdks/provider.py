@@ -147,7 +147,7 @@ def chat(prompt: int, output: int, options: Json) -> tuple[Json, Iterator[str]]:
 def responses(prompt: int, output: int) -> tuple[Json, Iterator[str]]:
     message = {"type": "message", "content": [{"type": "output_text", "text": WORD * output}]}
     whole = {"output": [message], "usage": {"input_tokens": prompt, "output_tokens": output}}
-    deltas = [{"type": "response.output_text.delta", "delta": WORD}] * output
+    deltas: list[Json] = [{"type": "response.output_text.delta", "delta": WORD}] * output
     return whole, map(event, [*deltas, {"type": "response.completed", "response": whole}])
 
 
