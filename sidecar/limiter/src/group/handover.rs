@@ -2,7 +2,7 @@
 
 use super::roster::{Member, Presence};
 use super::{Group, Route, Routes};
-use crate::hash::{SHARDS, mix};
+use crate::hash::SHARDS;
 use crate::limit::Context;
 use crate::output::Output;
 use crate::time::{MS, SECOND};
@@ -40,27 +40,6 @@ pub(super) struct Snapshot {
 }
 
 impl Group {
-    /// The first `N` pods in a shard's order.
-    pub(super) fn first<const N: usize>(
-        &self,
-        shard: usize,
-        eligible: impl Fn(&Member) -> bool,
-    ) -> [Option<PodId>; N] {
-        let salt = mix(self.id.0, shard as u64);
-        let mut best = [None; N];
-        for member in self.roster.members.iter().filter(|member| eligible(member)) {
-            let mut candidate = Some((mix(salt, member.pod.0), member.pod));
-            if candidate > best[N - 1] {
-                for place in &mut best {
-                    if candidate > *place {
-                        std::mem::swap(place, &mut candidate);
-                    }
-                }
-            }
-        }
-        best.map(|found| found.map(|(_, pod)| pod))
-    }
-
     /// Works the routes out again, if anything they depend on has changed.
     pub(super) fn reroute(&mut self, out: &mut Output, now: Now) {
         if !std::mem::take(&mut self.roster.changed) {
@@ -73,11 +52,13 @@ impl Group {
         // The last pod to leave has nobody to ask.
         let stays = !self.leaving || routes.up == 1;
         for shard in 0..SHARDS {
-            let keepers =
-                self.first(shard, |member| if member.pod == me { stays } else { member.is_up() });
+            let keepers = self
+                .roster
+                .first(shard, |member| if member.pod == me { stays } else { member.is_up() });
             let [home] = match routes.up == routes.members {
                 true => [keepers[0]],
                 false => self
+                    .roster
                     .first(shard, |member| if member.pod == me { stays } else { member.counts() }),
             };
             (routes.keepers[shard], routes.homes[shard]) = (keepers, home.unwrap_or(me));

@@ -12,6 +12,7 @@ use crate::{KeyId, LimitId, Message, Now};
 const ANSWER_TIMEOUT: u64 = 80 * MS;
 /// The same for anything that no request waits on.
 const ACK_TIMEOUT: u64 = SECOND;
+const LEAVING_TIMEOUT: u64 = 400 * MS;
 /// A peer that acknowledges a question has this long to answer it, as it may await a snapshot.
 const QUESTION_TIMEOUT: u64 = 3 * SECOND;
 const RESEND_AFTER: u64 = 20 * MS;
@@ -221,7 +222,7 @@ impl Link {
     /// Gives up on delivering, and returns what the peer never acknowledged.
     pub fn take_unacked(&mut self, now: Now) -> Vec<(wire::Batch, Now)> {
         self.seal(now);
-        (self.backlog, self.transmitted, self.resends, self.suspect_since) = (0, 0, 0, None);
+        (self.backlog, self.transmitted, self.resends) = (0, 0, 0);
         self.unacked.drain(..).map(|sent| (sent.batch, sent.written)).collect()
     }
 
@@ -238,7 +239,8 @@ impl Link {
         let timeout = ANSWER_TIMEOUT.max(3 * self.round_trip);
         let timed =
             self.unacked.iter().find(|sent| sent.timed).map(|sent| sent.written.mono + timeout);
-        let any = self.unacked.front().map(|sent| sent.written.mono + ACK_TIMEOUT);
+        let patience = if self.final_ack.is_some() { LEAVING_TIMEOUT } else { ACK_TIMEOUT };
+        let any = self.unacked.front().map(|sent| sent.written.mono + patience);
         let unanswered =
             self.questions.first_key_value().map(|(_, question)| question.2 + QUESTION_TIMEOUT);
         [timed, any, unanswered].into_iter().flatten().min().unwrap_or(NEVER)

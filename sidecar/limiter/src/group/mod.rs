@@ -66,7 +66,7 @@ impl Group {
             started: now.mono,
             limits: Vec::new(),
             routes: Routes::alone(me),
-            roster: Roster::new(me, &spec.peers, now),
+            roster: Roster::new(spec.id, me, &spec.peers, now),
             links: Map::with_hasher(seed.clone()),
             touched: Vec::new(),
             timers: BinaryHeap::new(),

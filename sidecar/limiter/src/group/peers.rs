@@ -34,8 +34,8 @@ impl Group {
         })
     }
 
-    /// The peers most concerned when this pod comes or goes: in a large group, those next to it in
-    /// the order of the shards that it keeps, and those it has talked with.
+    /// The peers most concerned when this pod comes or goes: in a large group, the other leaders of
+    /// the shards that it keeps or may soon keep, and those it has talked with.
     fn concerned(&self) -> Vec<PodId> {
         let me = self.routes.me;
         let mut pods: Vec<_> = if self.roster.members.len() <= SMALL_GROUP {
@@ -45,10 +45,10 @@ impl Group {
                 .map(|member| member.pod)
                 .collect()
         } else {
-            let leaders = (0..SHARDS)
-                .map(|shard| self.first::<5>(shard, |member| member.counts() || member.pod == me));
-            let near =
-                leaders.filter(|leaders| leaders[..2].contains(&Some(me))).flatten().flatten();
+            let leaders = (0..SHARDS).map(|shard| {
+                self.roster.first::<8>(shard, |member| member.counts() || member.pod == me)
+            });
+            let near = leaders.filter(|leaders| leaders.contains(&Some(me))).flatten().flatten();
             near.chain(self.links.keys().copied()).filter(|pod| *pod != me).collect()
         };
         pods.sort_unstable();
@@ -73,6 +73,9 @@ impl Group {
         self.leaving = true;
         self.links.values_mut().for_each(Link::freeze_ack);
         for pod in self.concerned() {
+            if self.link(pod, now).suspect_since.is_some() {
+                self.pass_over(pod, out, now);
+            }
             self.link(pod, now).ping();
         }
         self.keep_only_arbitrated();
@@ -153,6 +156,9 @@ impl Group {
                     link.ping();
                     self.roster.changed = true;
                     self.abandon_questions(pod, out, now);
+                    if self.leaving {
+                        self.pass_over(pod, out, now);
+                    }
                 }
                 Some(since) if now.since(since) >= UNREACHABLE_AFTER => {
                     self.roster.set_unreachable(pod, true)
@@ -172,9 +178,14 @@ impl Group {
         }
     }
 
-    /// For a pod that has left, restarted or been removed: takes back what it never acted on.
-    pub(super) fn lose(&mut self, pod: PodId, out: &mut Output, now: Now) {
-        self.abandon_questions(pod, out, now);
+    /// A leaver has no time to wait for a suspect, so the next pod in line gets what was meant for it.
+    fn pass_over(&mut self, pod: PodId, out: &mut Output, now: Now) {
+        self.reclaim(pod, out, now);
+        self.roster.set_unreachable(pod, true);
+    }
+
+    /// Takes back the spending that `pod` has not acknowledged, to report it elsewhere.
+    fn reclaim(&mut self, pod: PodId, out: &mut Output, now: Now) {
         let unacked = self.links.get_mut(&pod).map(|link| link.take_unacked(now));
         for (batch, written) in unacked.into_iter().flatten() {
             for item in batch.items {
@@ -184,6 +195,15 @@ impl Group {
                     limit.reclaim(KeyId(item.key), question, written, &mut cx);
                 }
             }
+        }
+    }
+
+    /// For a pod that has left, restarted or been removed: takes back what it never acted on.
+    pub(super) fn lose(&mut self, pod: PodId, out: &mut Output, now: Now) {
+        self.abandon_questions(pod, out, now);
+        self.reclaim(pod, out, now);
+        if let Some(link) = self.links.get_mut(&pod) {
+            link.suspect_since = None;
         }
         self.snapshots.retain(|snapshot| snapshot.to != pod);
         self.limits.iter_mut().for_each(|limit| limit.forget_holder(pod));

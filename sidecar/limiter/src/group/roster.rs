@@ -3,9 +3,9 @@
 //! Each pod sends what it knows to one neighbour at a time, at distances 1, 2, 4 and so on around
 //! the ring, so news reaches everyone in a logarithmic number of steps over as many links.
 
-use crate::hash::mix;
+use crate::hash::{SHARDS, mix};
 use crate::time::{MS, SECOND};
-use crate::{Now, PodId, wire};
+use crate::{GroupId, Now, PodId, wire};
 
 const AGE_UNIT: u64 = 100 * MS;
 const OLDEST: u8 = 252;
@@ -15,6 +15,9 @@ const NO_NEWS: u8 = 255;
 
 /// Gossip about a pod that has left is old news, unless it is this much newer than the goodbye.
 const RETURN_MARGIN: i64 = 3 * SECOND as i64;
+
+/// How many pods of each shard's order are remembered. More are rarely all down.
+const LEADERS: usize = 16;
 
 /// Times are signed, since news may be older than this process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,10 +55,13 @@ impl Member {
 }
 
 pub(super) struct Roster {
+    group: GroupId,
     me: PodId,
     /// In order of id.
     pub members: Vec<Member>,
     hash: u64,
+    /// The start of each shard's order, as places in `members`.
+    leaders: Vec<[Option<u32>; LEADERS]>,
     /// Until then, heartbeats spell the list out, as some peer has another.
     disputed_until: u64,
     /// Where silence is counted from, for pods with no news.
@@ -66,9 +72,11 @@ pub(super) struct Roster {
 }
 
 impl Roster {
-    pub fn new(me: PodId, peers: &[PodId], now: Now) -> Self {
+    pub fn new(group: GroupId, me: PodId, peers: &[PodId], now: Now) -> Self {
         let started = now.mono as i64;
         let mut roster = Self {
+            group,
+            leaders: Vec::new(),
             me,
             members: Vec::new(),
             hash: 0,
@@ -93,12 +101,50 @@ impl Roster {
         pods.sort_unstable();
         pods.dedup();
         let hash = pods.iter().fold(0, |hash, pod| mix(hash, pod.0));
-        self.changed |= hash != self.hash;
-        self.hash = hash;
+        if hash == self.hash {
+            return Vec::new();
+        }
+        (self.hash, self.changed) = (hash, true);
         let new = |pod| Member { pod, presence, silent: false, unreachable: false };
         let members =
             pods.into_iter().map(|pod| self.get(pod).copied().unwrap_or(new(pod))).collect();
-        std::mem::replace(&mut self.members, members)
+        let old = std::mem::replace(&mut self.members, members);
+        self.leaders = (0..SHARDS).map(|shard| self.rank(shard, |_| true)).collect();
+        old
+    }
+
+    /// The first `N` pods in a shard's order, by rendezvous hashing.
+    pub fn first<const N: usize>(
+        &self,
+        shard: usize,
+        eligible: impl Fn(&Member) -> bool,
+    ) -> [Option<PodId>; N] {
+        let member = |at: u32| &self.members[at as usize];
+        let mut leaders =
+            self.leaders[shard].into_iter().flatten().filter(|at| eligible(member(*at)));
+        let mut found = [(); N].map(|()| leaders.next());
+        if found[N - 1].is_none() && self.members.len() > LEADERS {
+            found = self.rank(shard, &eligible);
+        }
+        found.map(|at| at.map(|at| member(at).pod))
+    }
+
+    fn rank<const N: usize>(
+        &self,
+        shard: usize,
+        eligible: impl Fn(&Member) -> bool,
+    ) -> [Option<u32>; N] {
+        let salt = mix(self.group.0, shard as u64);
+        let mut best = [None; N];
+        for (member, at) in self.members.iter().zip(0..).filter(|(member, _)| eligible(member)) {
+            let candidate = Some((mix(salt, member.pod.0), at));
+            if candidate > best[N - 1] {
+                let place = best.partition_point(|other| *other > candidate);
+                best[place..].rotate_right(1);
+                best[place] = candidate;
+            }
+        }
+        best.map(|found| found.map(|(_, at)| at))
     }
 
     fn position(&self, pod: PodId) -> Option<usize> {
@@ -199,6 +245,12 @@ impl Roster {
             let member = self.members[at];
             let heard = now.mono as i64 - (u64::from(code) * AGE_UNIT) as i64;
             let presence = match (code, member.presence) {
+                // Nearly every entry is one of these two, which change no standing.
+                (..OLDEST, Presence::Heard(last)) if !member.silent => {
+                    self.members[at].presence = Presence::Heard(last.max(heard));
+                    continue;
+                }
+                (OLDEST, Presence::Heard(_)) => continue,
                 (UNBORN, Presence::NoNews) => Presence::Unborn,
                 (LEFT, Presence::NoNews) => Presence::Left(now.mono as i64),
                 (LEFT, Presence::Heard(last)) if member.silent => Presence::Left(last),
@@ -220,15 +272,16 @@ impl Roster {
     pub fn next_targets(&mut self) -> (Option<PodId>, Option<PodId>) {
         self.steps += 1;
         let after_me = self.position(self.me).unwrap_or(0) + 1;
-        let ring = || self.members[after_me..].iter().chain(&self.members[..after_me - 1]);
-        let up = ring().filter(|member| member.is_up()).count();
-        let distance = 1 << (self.steps % (up.max(1).ilog2() as usize + 1));
-        let neighbour = ring().filter(|member| member.is_up()).nth(distance - 1);
-        let missing = || ring().filter(|member| !member.is_up() && !member.has_left());
-        let sought = self
-            .steps
-            .is_multiple_of(2)
-            .then(|| missing().nth(self.steps / 2 % missing().count().max(1)));
-        (neighbour.map(|member| member.pod), sought.flatten().map(|member| member.pod))
+        let (mut up, mut missing) = (Vec::with_capacity(self.members.len()), Vec::new());
+        for part in [&self.members[after_me..], &self.members[..after_me - 1]] {
+            for member in part.iter().filter(|member| !member.has_left()) {
+                if member.is_up() { &mut up } else { &mut missing }.push(member.pod);
+            }
+        }
+        let distance = 1 << (self.steps % (up.len().max(1).ilog2() as usize + 1));
+        let sought = missing
+            .get(self.steps / 2 % missing.len().max(1))
+            .filter(|_| self.steps.is_multiple_of(2));
+        (up.get(distance - 1).copied(), sought.copied())
     }
 }

@@ -62,7 +62,12 @@ impl Routes {
         2 * self.up <= self.members
     }
 
+    /// A minority gets 48% at most. With the seconds before a partition is noticed, that keeps
+    /// both sides together under one and a half times the rate.
     pub fn side(&self) -> Fraction {
+        if 2 * self.up < self.members && 25 * self.up > 12 * self.members {
+            return Fraction { part: 12, whole: 25 };
+        }
         Fraction { part: self.up, whole: self.members }
     }
 

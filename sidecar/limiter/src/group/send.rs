@@ -86,8 +86,12 @@ impl Group {
         for notice in notices {
             let (limit, cx) = (&self.limits[at], Context { routes: &self.routes, out, now });
             let key = match notice {
-                Notice::Blocked(key) if !limit.admits_alone(key, &cx) => continue,
-                Notice::Low(key) | Notice::Blocked(key) | Notice::Paused(key) => key,
+                Notice::Low(key) | Notice::Paused(key) => key,
+                Notice::Blocked(key) if limit.admits_alone(key, &cx) => key,
+                Notice::Blocked(key) | Notice::Drained(key) => {
+                    self.replicas.push_front((id, key));
+                    continue;
+                }
             };
             if matches!(limit.route(key, cx.routes), Route::Arbiter | Route::StandIn) {
                 let peers = self.roster.peers().filter(|member| member.is_up());

@@ -68,7 +68,7 @@ impl Limit {
         }
         let earned = self.marks.paces.get(&slot.key).map_or(0, |pace| {
             let recent = pace.faded(pace_memory(rule), cx.now) / PACE_UNIT;
-            scale(recent.min(rule.capacity / 2), left, rule.capacity) / CAUTION
+            (scale(recent.min(rule.capacity / 2), left, rule.capacity) + CAUTION / 2) / CAUTION
         });
         need.max(each / CAUTION) + earned
     }
@@ -84,17 +84,25 @@ impl Limit {
         self.has_allowance(&self.rule(key), 1, cx.routes)
     }
 
-    /// Allowances come to half of what pods think is left at most, so they stay within what really
-    /// is left as long as the arbiter tells all pods of each halving.
+    /// Allowances come to about half of what pods think is left at most, so they stay within what
+    /// really is left as long as the arbiter tells all pods of each halving.
     #[inline]
     pub(super) fn announce_if_low(&mut self, place: Place, rule: &Rule, cx: &Context) {
         let (slot, now) = (&self.table[place], cx.now);
-        if !self.has_allowance(rule, 1, cx.routes) || !self.arbitrates(slot.key, cx.routes) {
+        if !self.arbitrates(slot.key, cx.routes) {
             return;
         }
         let remembered = slot.told_within(self.memory(rule) / 2, now);
         let believed = if remembered { slot.told as u64 } else { rule.capacity };
         let (key, left) = (slot.key, slot.usage.left(rule, now));
+        if !self.has_allowance(rule, 1, cx.routes) {
+            // Nobody admits it alone, but a backup that took over now would grant it all again.
+            if left == 0 && !remembered {
+                self.table[place].tell(left, now);
+                self.notices.push(Notice::Drained(key));
+            }
+            return;
+        }
         // In between, only while calls as small as any seen could be admitted alone.
         let smallest = if left == 0 || !remembered { 1 } else { self.smallest_cost };
         if 2 * left >= believed || believed / (2 * cx.routes.members) < smallest {

@@ -1,7 +1,7 @@
 //! Answering other pods, and keeping them and the backup informed.
 
-use super::account::MAX_ASKS;
 use super::judge::Ask;
+use super::question::MAX_ASKS;
 use super::spends::Spends;
 use super::table::Place;
 use super::{Adopt, Context, Limit, Ruling, Spend};
@@ -17,6 +17,8 @@ use crate::{Algorithm, KeyId, Lower, Now, PodId};
 pub(crate) enum Notice {
     /// For every pod: the key has half of what some of them think, or less.
     Low(KeyId),
+    /// For the backup: a small limit is used up.
+    Drained(KeyId),
     /// For every pod that could admit it alone.
     Blocked(KeyId),
     /// For every pod.

@@ -74,6 +74,8 @@ impl Limit {
             let used = if current { self.fullest_used(now) } else { 0 };
             Budget { used, resets_at: self.base.period.span(now.wall).end }
         });
+        let overridden = counts.fullest.is_some_and(|key| self.overrides.contains_key(&key));
+        let used_so_far = budget.filter(|_| !overridden).map_or(0, |budget| budget.used);
         LimitStats {
             revision: self.spec.revision,
             since: counts.since,
@@ -85,7 +87,8 @@ impl Limit {
             keys: self.table.len(),
             bytes: self.table.bytes(),
             budget,
-            needed_limit: self.demand.needed(),
+            // Demand stays behind when a key changes hands, but what it has used goes with it.
+            needed_limit: self.demand.needed().map(|needed| needed.max(used_so_far)),
         }
     }
 

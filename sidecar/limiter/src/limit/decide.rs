@@ -154,7 +154,8 @@ impl Limit {
         }
         // Others' spending only makes a refusal truer. Their refunds and releases do not, and only
         // the arbiter starts a block.
-        let trusted = slot.told_within(if self.has_refunds { ROUND } else { SECOND }, cx.now)
+        let refunds_likely = self.has_refunds || rule.patience > 0;
+        let trusted = slot.told_within(if refunds_likely { ROUND } else { SECOND }, cx.now)
             && rule.algorithm != Algorithm::Concurrent
             && self.spec.block_for.is_zero();
         let certain = trusted || self.marks.closed_for(slot.key, ask.cost, cx.now) > 0;

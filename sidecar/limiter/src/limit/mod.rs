@@ -10,6 +10,7 @@ mod demand;
 mod eviction;
 mod judge;
 mod level;
+mod question;
 mod ramp;
 mod spends;
 mod table;

@@ -210,8 +210,11 @@ impl Limiter {
 
     #[inline]
     pub(super) fn queue_is_full(&self, charge: Charge) -> bool {
-        let most = self.limit(charge.limit).map_or(u32::MAX, |(limit, _)| limit.spec.max_queued);
-        self.waiting.queued(charge) >= most as usize
+        let queued = self.waiting.queued(charge);
+        queued > 0
+            && self
+                .limit(charge.limit)
+                .is_some_and(|(limit, _)| queued >= limit.spec.max_queued as usize)
     }
 
     /// Writes down a step that was ruled at `ruled`. `None` if the request goes on.

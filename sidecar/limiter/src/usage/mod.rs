@@ -44,6 +44,9 @@ impl Rule {
             let drain = rule.time_for(rule.capacity);
             rule.patience = spec.max_delay.map_or(drain, nanos).min(drain);
         }
+        if spec.max_queued == 0 {
+            rule.patience = 0;
+        }
         rule
     }
 

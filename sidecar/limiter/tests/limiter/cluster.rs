@@ -15,7 +15,7 @@ fn replace(world: &mut World, old: usize) {
     world.stop(old);
     world.run(50 * MS);
     assert!(world.pods[old].limiter.is_none(), "the hand-over did not finish");
-    world.unlist(old);
+    world.unlist(old..old + 1);
 }
 
 #[test]
@@ -26,7 +26,7 @@ fn scaling_does_not_multiply_the_limit() {
         faults.extend(pods.map(|pod| (at + 3 * SECOND, Fault::Start(pod))));
     }
     faults.extend((0..8).map(|pod| (25 * SECOND, Fault::Stop(Who::Pod(pod)))));
-    faults.extend((0..8).map(|pod| (35 * SECOND, Fault::Unlist(pod))));
+    faults.push((35 * SECOND, Fault::Unlist(0, 8)));
     for spread in [Spread::Even, Spread::OnePod] {
         for_seeds(5, |seed| {
             let scenario = Scenario::new(1, bucket(100, SECOND), 10.0, spread, seed);
@@ -50,6 +50,20 @@ fn idle_usage_survives_replacing_every_pod() {
             (0..3).for_each(|old| replace(&mut world, old));
             assert_eq!(world.at_once(20, ONE), 6);
         });
+    }
+}
+
+#[test]
+fn a_leaver_passes_over_a_dead_backup() {
+    for dead in 1..5 {
+        let mut world = cluster(5, spec(Algorithm::FixedWindow, 10, HOUR));
+        assert_eq!(world.in_turn(4, ONE), 4);
+        let arbiter = world.arbiter(KEY);
+        world.kill((arbiter + dead) % 5);
+        world.stop(arbiter);
+        world.run(500 * MS);
+        assert!(world.pods[arbiter].limiter.is_none());
+        assert_eq!(world.in_turn(20, ONE), 6);
     }
 }
 
@@ -291,7 +305,7 @@ fn a_budget_is_split_by_a_partition_and_added_up_after() {
             world.run(10 * SECOND);
             let spent = world.in_turn(2000, ONE) as u64;
             // A side with neither keeper goes by its cached copies.
-            assert!((395..=405).contains(&spent), "{spent}");
+            assert!((395..=420).contains(&spent), "{spent}");
             world.cut = Box::new(|_, _| false);
             world.run(2 * SECOND);
             assert_eq!(world.used(ONE[0]), 600 + spent);

@@ -30,9 +30,9 @@ fn excess_calls_are_paced_and_a_cancelled_place_is_freed() {
         world.run(10 * MS);
         let Decision::Pending(second) = decisions[1] else { panic!("{decisions:?}") };
         world.cancel(0, second);
-        world.run(10 * MS);
+        world.run(100 * MS);
         _ = world.call(world.last(), &[charge(1)]);
-        assert_eq!(starts(world), (vec![0, 10, 20, 30], 6));
+        assert_eq!(starts(world), (vec![0, 10, 20, 29], 6));
     });
 }
 

@@ -28,7 +28,8 @@ pub fn failed_arbiter(setting: Setting) -> Vec<Figure> {
             .max()
             .unwrap()
             .0;
-        (longest as f64 / MS as f64, (run.worst_excess(), 100.0 * run.error()))
+        let shortfall = 1.0 - run.admitted(0..u64::MAX) / run.judge_admitted(0..u64::MAX);
+        (longest as f64 / MS as f64, (run.worst_excess(), 100.0 * shortfall.max(0.0)))
     };
     let faults = [
         Fault::Pause(who, 300 * MS),
@@ -36,7 +37,7 @@ pub fn failed_arbiter(setting: Setting) -> Vec<Figure> {
         Fault::Kill(who),
         Fault::Restart(who),
     ];
-    let (waits, (excesses, errors)): (Vec<_>, (Vec<_>, Vec<_>)) =
+    let (waits, (excesses, shortfalls)): (Vec<_>, (Vec<_>, Vec<_>)) =
         faults.map(measure).into_iter().unzip();
     vec![
         Figure::at_most(
@@ -46,7 +47,7 @@ pub fn failed_arbiter(setting: Setting) -> Vec<Figure> {
             waits,
         ),
         Figure::at_most("The same: worst excess", 1.0, " bursts", excesses),
-        Figure::at_most("The same: error over 25 s", 5.0, "%", errors),
+        Figure::at_most("The same: admitted too few, over 25 s", 5.0, "%", shortfalls),
     ]
 }
 
@@ -157,7 +158,11 @@ fn usage_lost(setting: Setting, pods: usize, mut faults: Vec<(u64, Fault)>, dura
     let difference = |key| {
         let charge = Charge { key: KeyId(key), ..charge(1) };
         let spent = run.outcomes.iter().filter(|outcome| outcome.charge == charge).count() as u64;
-        run.world.used(charge).abs_diff(spent)
+        let used = run.world.used(charge);
+        if used != spent {
+            println!("{pods} pods: key {key} has {used}, not {spent}");
+        }
+        used.abs_diff(spent)
     };
     (0..KEYS).map(difference).sum::<u64>() as f64
 }
@@ -176,14 +181,14 @@ pub fn rollouts(setting: Setting) -> Vec<Figure> {
         };
         replace.extend(spaced(at + SECOND).map(|(at, old)| (at, Fault::Start(pods + old))));
         replace.extend(spaced(at + 4 * SECOND).map(|(at, old)| (at, Fault::Stop(Who::Pod(old)))));
-        replace.extend(wave.iter().map(|old| (at + 6 * SECOND, Fault::Unlist(*old))));
+        replace.push((at + 6 * SECOND, Fault::Unlist(wave[0], wave[0] + wave.len())));
         replace.push((at + 6 * SECOND, Fault::SetLimit(100_000 + at / SECOND)));
         at += 7 * SECOND;
     }
     let mut scale = vec![(2 * SECOND, Fault::List(9))];
     scale.extend((1..10).map(|pod| (3 * SECOND + pod as u64 * MS, Fault::Start(pod))));
     scale.extend((0..8).map(|pod| (7 * SECOND, Fault::Stop(Who::Pod(pod)))));
-    scale.extend((0..8).map(|pod| (9 * SECOND, Fault::Unlist(pod))));
+    scale.push((9 * SECOND, Fault::Unlist(0, 8)));
     let lost = [usage_lost(setting, pods, replace, at), usage_lost(setting, 1, scale, 11 * SECOND)];
     let name =
         "Replacing every pod, scaling 1, 10, 2, and edits, at 500 calls a second: usage miscounted";
@@ -193,7 +198,7 @@ pub fn rollouts(setting: Setting) -> Vec<Figure> {
 pub fn crash(setting: Setting) -> Vec<Figure> {
     let lost = |faults| usage_lost(setting, setting.pods, faults, 8 * SECOND) / 500.0 * 1000.0;
     let crashes = [
-        vec![(2 * SECOND, Fault::Kill(Who::Pod(0))), (5 * SECOND, Fault::Unlist(0))],
+        vec![(2 * SECOND, Fault::Kill(Who::Pod(0))), (5 * SECOND, Fault::Unlist(0, 1))],
         vec![(2 * SECOND, Fault::Restart(Who::Arbiter))],
     ];
     vec![Figure::at_most(

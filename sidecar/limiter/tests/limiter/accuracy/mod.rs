@@ -129,7 +129,11 @@ fn check(case: &Case) {
         for &algorithm in case.algorithms {
             let sizes: &[usize] =
                 if algorithm == Algorithm::TokenBucket { &[3, 10, 50] } else { &[10] };
-            for &pods in sizes {
+            // To look into one cell of the long table.
+            let only = std::env::var("PODS").ok().map(|pods| vec![pods.parse().unwrap()]);
+            for pods in
+                only.map_or(sizes.to_vec(), |only| if sizes.len() > 1 { only } else { Vec::new() })
+            {
                 let setting = Setting { pods, algorithm, seed, long: false };
                 let figures = (case.measure)(setting).into_iter();
                 let figures =

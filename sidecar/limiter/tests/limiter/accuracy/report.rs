@@ -32,8 +32,13 @@ fn measure_all(seed: u64) -> Vec<Measured> {
             scope.spawn(|| {
                 while let Some((nth, setting)) = next() {
                     let figures = (CASES[nth].measure)(setting);
-                    for figure in figures.iter().filter(|figure| !figure.is_met()) {
-                        println!("MISSED with {setting:?}: {figure:?}");
+                    for figure in &figures {
+                        let Setting { pods, algorithm, .. } = setting;
+                        let verdict = if figure.is_met() { "met" } else { "MISSED" };
+                        println!(
+                            "{verdict}: {pods} pods, {algorithm:?}: {}: {:.2}{}",
+                            figure.name, figure.value, figure.unit
+                        );
                     }
                     done.lock().unwrap().push((nth, setting, figures));
                 }

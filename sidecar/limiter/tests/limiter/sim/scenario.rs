@@ -37,7 +37,8 @@ pub enum Fault {
     /// The operator lists this many more pods, which have yet to start.
     List(usize),
     Start(usize),
-    Unlist(usize),
+    /// The operator drops the pods from the first up to the second.
+    Unlist(usize, usize),
     /// Cuts this many pods off from the rest, with or without the first key's arbiter. If it is
     /// `one_way`, they are still heard but hear nothing.
     Partition {
@@ -149,7 +150,7 @@ impl Run {
                 world.push_config();
             }
             Fault::Start(pod) => world.start(pod),
-            Fault::Unlist(pod) => world.unlist(pod),
+            Fault::Unlist(from, to) => world.unlist(from..to),
             Fault::Partition { size, with_arbiter, one_way } => {
                 let arbiter = world.arbiter(KEY);
                 let others = world.serving().into_iter().filter(|pod| *pod != arbiter);
@@ -196,9 +197,5 @@ impl Run {
         admitted
             .map(|one| judge.excess(one.charge.cost, EPOCH + self.started + one.decided))
             .fold(0.0, f64::max)
-    }
-
-    pub fn longest_wait(&self) -> u64 {
-        self.outcomes.iter().map(|outcome| outcome.decided - outcome.arrived).max().unwrap_or(0)
     }
 }

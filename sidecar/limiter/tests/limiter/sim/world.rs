@@ -179,8 +179,8 @@ impl World {
         self.pods[pod].paused_until = self.now + time;
     }
 
-    pub fn unlist(&mut self, pod: usize) {
-        self.listed.retain(|other| *other != pod);
+    pub fn unlist(&mut self, pods: std::ops::Range<usize>) {
+        self.listed.retain(|pod| !pods.contains(pod));
         self.push_config();
     }
 
