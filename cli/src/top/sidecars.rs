@@ -20,8 +20,10 @@ use crate::{
     kubectl::{self, Kubectl, List, Object, Pod},
 };
 
-/// How often pods are listed again, and broken port-forwards tried again.
+/// How often pods are listed again, and failed port-forwards tried again.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(10);
+/// The same, once a port-forward that worked has broken, as in a rollout.
+const QUICK_REFRESH_INTERVAL: Duration = Duration::from_secs(2);
 const FORWARD_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One reading of every sidecar, by its name.
@@ -83,7 +85,9 @@ impl<'a> Sidecars<'a> {
 
     /// Follows pods as they come and go. If they cannot be listed, the known ones are kept.
     pub async fn refresh(&mut self) {
-        if self.args.admin.is_empty() && self.listed.elapsed() >= REFRESH_INTERVAL {
+        let is_changing = self.routes.values().flatten().any(|route| route.is_broken);
+        let interval = if is_changing { QUICK_REFRESH_INTERVAL } else { REFRESH_INTERVAL };
+        if self.args.admin.is_empty() && self.listed.elapsed() >= interval {
             let _ = self.follow_pods().await;
         }
     }
