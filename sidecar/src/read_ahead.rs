@@ -16,6 +16,10 @@ use crate::body::{Body, BoxError};
 /// One permit for each byte that the process may hold.
 static BUDGET: Semaphore = Semaphore::const_new(64 << 20);
 
+/// Bodies larger than the first figure leave the second free, so that they never crowd out the rest.
+const MAX_SMALL_BODY: usize = 1 << 20;
+const KEPT_FOR_SMALL_BODIES: usize = 8 << 20;
+
 pub struct ReadAhead {
     /// What was read. It counts against the budget until the last copy is dropped.
     pub start: Bytes,
@@ -64,8 +68,15 @@ pub async fn read_ahead(
 
 /// Counts a body that the sidecar made itself against the budget, if there is room.
 pub fn hold(bytes: Vec<u8>) -> Option<Bytes> {
-    let permit = BUDGET.try_acquire_many(bytes.len().try_into().ok()?).ok()?;
+    let permit = take_room(bytes.len(), bytes.len())?;
     Some(Bytes::from_owner(Held { bytes, permit }))
+}
+
+/// Takes `more` bytes of the budget, for a body that then has `length`.
+fn take_room(more: usize, length: usize) -> Option<SemaphorePermit<'static>> {
+    let kept = if length > MAX_SMALL_BODY { KEPT_FOR_SMALL_BODIES } else { 0 };
+    BUDGET.available_permits().checked_sub(more + kept)?;
+    BUDGET.try_acquire_many(more as u32).ok()
 }
 
 struct Held {
@@ -77,7 +88,7 @@ impl Held {
     /// False if the budget is spent. The data is kept even so, since it cannot be put back.
     fn push(&mut self, data: &[u8]) -> bool {
         self.bytes.extend_from_slice(data);
-        BUDGET.try_acquire_many(data.len() as u32).map(|permit| self.permit.merge(permit)).is_ok()
+        take_room(data.len(), self.bytes.len()).map(|permit| self.permit.merge(permit)).is_some()
     }
 }
 

@@ -32,6 +32,12 @@ async fn begin_upload(sidecar: &Sidecar, length: usize) -> TcpStream {
     client
 }
 
+async fn status_line(client: &mut TcpStream) -> String {
+    let mut line = [0; 12];
+    client.read_exact(&mut line).await.unwrap();
+    String::from_utf8_lossy(&line).into()
+}
+
 fn threads(sidecar: &Sidecar) -> Vec<String> {
     let tasks = fs::read_dir(format!("/proc/{}/task", sidecar.pid())).unwrap();
     tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("comm")).ok()).collect()
@@ -60,9 +66,7 @@ async fn unreadable_bodies_get_a_clear_answer_and_never_reach_the_server() {
         let message = reply.json()["error"]["message"].to_string();
         assert!(reply.status == status && message.contains(reason), "{reply:?}");
     }
-    let mut status_line = [0; 12];
-    begin_upload(&sidecar, 33 << 20).await.read_exact(&mut status_line).await.unwrap();
-    assert_eq!(&status_line, b"HTTP/1.1 413");
+    assert_eq!(status_line(&mut begin_upload(&sidecar, 33 << 20).await).await, "HTTP/1.1 413");
     assert_eq!(provider.calls(), 0);
     assert!(!sidecar.log().contains("secret"));
 }
@@ -93,19 +97,28 @@ async fn a_compressed_request_is_read_and_is_decoded_only_to_be_changed() {
 }
 
 #[tokio::test]
-async fn buffered_bodies_share_one_cap_which_frees_as_they_go() {
+async fn large_bodies_share_a_cap_that_leaves_room_for_small_ones() {
     let provider = Provider::using(1, 1).await;
     let sidecar = metered(&provider, "").await;
-    let mut uploads = Vec::new();
-    for _ in 0..2 {
+    let (mut first, padding) = (begin_upload(&sidecar, 32 << 20).await, vec![b' '; (32 << 20) - 2]);
+    first.write_all(&padding).await.unwrap();
+    let mut second = begin_upload(&sidecar, 32 << 20).await;
+    // The sidecar hangs up part of the way through.
+    let _ = second.write_all(&padding).await;
+    let refused = tokio::select! {
+        status = status_line(&mut first) => status,
+        status = status_line(&mut second) => status,
+    };
+    assert_eq!(refused, "HTTP/1.1 503");
+    assert_eq!(post(CHAT, &chat(json!({}))).to(sidecar.inbound()).await.status, 200);
+
+    drop((first, second));
+    let has_room = async || {
         let mut upload = begin_upload(&sidecar, 32 << 20).await;
-        upload.write_all(&vec![b' '; (32 << 20) - 1]).await.unwrap();
-        uploads.push(upload);
-    }
-    let small = async || post(CHAT, &chat(json!({}))).to(sidecar.inbound()).await;
-    eventually("there is no room", async || small().await.header("retry-after") == "1").await;
-    drop(uploads);
-    eventually("there is room again", async || small().await.status == 200).await;
+        let _ = upload.write_all(&[b"[]", &padding[..]].concat()).await;
+        status_line(&mut upload).await == "HTTP/1.1 400"
+    };
+    eventually("the largest body is read again", has_room).await;
 }
 
 #[tokio::test]

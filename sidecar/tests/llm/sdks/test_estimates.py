@@ -37,7 +37,7 @@ def independent_count(text, encoding):
     [
         ("Auto", "gpt-4o", "o200k_base", 0.02),
         ("Auto", "text-embedding-3-small", "cl100k_base", 0.02),
-        ("Fast", "gpt-4o", "o200k_base", 0.25),
+        ("Fast", "gpt-4o", "o200k_base", 0.10),
     ],
 )
 def test_estimates_match_an_independent_tokenizer(start, tokenizer, model, encoding, tolerance):
