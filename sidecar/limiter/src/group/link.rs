@@ -10,6 +10,9 @@ use crate::{KeyId, LimitId, Message, Now};
 
 /// How long an arbiter has to answer before its backup is asked, on a fast network.
 const ANSWER_TIMEOUT: u64 = 80 * MS;
+/// The same just after another peer has failed. Two at once is more often a busy node than two
+/// deaths, and giving up on both means deciding alone.
+const SECOND_TIMEOUT: u64 = 500 * MS;
 /// The same for anything that no request waits on.
 const ACK_TIMEOUT: u64 = SECOND;
 const LEAVING_TIMEOUT: u64 = 400 * MS;
@@ -235,8 +238,9 @@ impl Link {
     }
 
     /// When the peer is suspect, unless it answers first.
-    pub fn suspect_at(&self) -> u64 {
-        let timeout = ANSWER_TIMEOUT.max(3 * self.round_trip);
+    pub fn suspect_at(&self, second_failure: bool) -> u64 {
+        let timeout =
+            if second_failure { SECOND_TIMEOUT } else { ANSWER_TIMEOUT }.max(3 * self.round_trip);
         let timed =
             self.unacked.iter().find(|sent| sent.timed).map(|sent| sent.written.mono + timeout);
         let patience = if self.final_ack.is_some() { LEAVING_TIMEOUT } else { ACK_TIMEOUT };

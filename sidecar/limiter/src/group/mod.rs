@@ -49,6 +49,8 @@ pub(crate) struct Group {
     /// Peers heard while they were starting too. If that is all of them, there is no usage to await.
     starting_peers: Set<PodId>,
     next_question: u64,
+    /// Until then, another peer's failure is the second.
+    failed_over_until: u64,
     step_at: u64,
     heartbeat_at: u64,
     recount_at: u64,
@@ -76,6 +78,7 @@ impl Group {
             replicas: VecDeque::new(),
             starting_peers: Set::with_hasher(seed),
             next_question: 1,
+            failed_over_until: 0,
             step_at: now.mono + STEP,
             heartbeat_at: now.mono + boot % STEP,
             recount_at: now.mono,

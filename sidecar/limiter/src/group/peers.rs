@@ -122,7 +122,7 @@ impl Group {
         let unreachable = self.roster.get(pod).is_none_or(|member| member.unreachable);
         let Some(link) = self.links.get_mut(&pod) else { return };
         let verdict_at = match link.suspect_since {
-            None => link.suspect_at(),
+            None => link.suspect_at(self.failed_over_until > not_before),
             Some(_) if unreachable => NEVER,
             Some(since) => since + UNREACHABLE_AFTER,
         };
@@ -149,9 +149,12 @@ impl Group {
             }
             link.on_timer(slowest, now);
             match link.suspect_since {
-                None if link.suspect_at() <= now.mono => {
+                None if link.suspect_at(self.failed_over_until > now.mono) <= now.mono => {
                     link.suspect_since = Some(now.mono);
-                    out.stats.failovers += u64::from(!link.questions.is_empty());
+                    if !link.questions.is_empty() {
+                        out.stats.failovers += 1;
+                        self.failed_over_until = now.mono + SECOND;
+                    }
                     // So that there is something for it to acknowledge when it is back.
                     link.ping();
                     self.roster.changed = true;

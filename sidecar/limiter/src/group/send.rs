@@ -88,7 +88,7 @@ impl Group {
             let key = match notice {
                 Notice::Low(key) | Notice::Paused(key) => key,
                 Notice::Blocked(key) if limit.admits_alone(key, &cx) => key,
-                Notice::Blocked(key) | Notice::Drained(key) => {
+                Notice::Blocked(key) | Notice::Replica(key) => {
                     self.replicas.push_front((id, key));
                     continue;
                 }

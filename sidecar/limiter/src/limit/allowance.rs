@@ -99,7 +99,7 @@ impl Limit {
             // Nobody admits it alone, but a backup that took over now would grant it all again.
             if left == 0 && !remembered {
                 self.table[place].tell(left, now);
-                self.notices.push(Notice::Drained(key));
+                self.notices.push(Notice::Replica(key));
             }
             return;
         }
@@ -110,12 +110,15 @@ impl Limit {
         }
         self.table[place].tell(left, now);
         self.notices.push(Notice::Low(key));
-        if believed > rule.capacity / 2 && self.has_allowance(rule, self.smallest_cost, cx.routes) {
+        // A fixed window never repays an excess, and loses nothing by the wait.
+        let worth_waiting =
+            believed > rule.capacity / 2 || rule.algorithm == Algorithm::FixedWindow;
+        if worth_waiting && self.has_allowance(rule, self.smallest_cost, cx.routes) {
             self.marks.reserves.insert(key, now.mono + REPORTING_TIME);
         }
     }
 
-    /// Just after a key has fallen from full, what other pods may have admitted alone is kept back
+    /// Just after a key's fall is announced, what other pods may have admitted alone is kept back
     /// until their reports are in. Gives the time until then, if `cost` would dig into that.
     #[inline]
     pub(super) fn reserved_for(&self, place: Place, rule: &Rule, cost: u64, now: Now) -> u64 {

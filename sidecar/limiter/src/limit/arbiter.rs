@@ -7,7 +7,7 @@ use super::table::Place;
 use super::{Adopt, Context, Limit, Ruling, Spend};
 use crate::group::Route;
 use crate::output::Event;
-use crate::time::{DAY, ROUND};
+use crate::time::{DAY, ROUND, SECOND};
 use crate::usage::{Rule, Usage};
 use crate::wire::{self, ruling::Kind};
 use crate::{Algorithm, KeyId, Lower, Now, PodId};
@@ -17,8 +17,8 @@ use crate::{Algorithm, KeyId, Lower, Now, PodId};
 pub(crate) enum Notice {
     /// For every pod: the key has half of what some of them think, or less.
     Low(KeyId),
-    /// For the backup: a small limit is used up.
-    Drained(KeyId),
+    /// For the backup, about a small limit.
+    Replica(KeyId),
     /// For every pod that could admit it alone.
     Blocked(KeyId),
     /// For every pod.
@@ -53,6 +53,14 @@ impl Limit {
         if matches!(route, Route::Arbiter | Route::StandIn) {
             self.mark_changed(key, cx);
             self.announce_if_low(place, rule, cx);
+            // Here a round's worth of calls may be the whole quota.
+            if spend.is_some()
+                && rule.per >= 60 * SECOND
+                && rule.algorithm != Algorithm::Concurrent
+                && !self.has_allowance(rule, 1, cx.routes)
+            {
+                self.notices.push(Notice::Replica(key));
+            }
         }
         if !self.notices.is_empty() {
             cx.out.wake_at(0);

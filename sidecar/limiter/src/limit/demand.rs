@@ -192,7 +192,8 @@ impl Demand {
 impl Limit {
     /// Notes what a request wants of a dry-run limit, or gives back.
     pub fn offer(&mut self, key: KeyId, spend: Spend, cx: &mut Context) {
-        if spend.amount == 0 || self.overrides.contains_key(&key) {
+        // A cost that large stands for one that is unknown.
+        if spend.amount == 0 || spend.size() > MAX_AMOUNT / 2 || self.overrides.contains_key(&key) {
             return;
         }
         let offer = Offer { spend, when: cx.now };

@@ -162,6 +162,29 @@ fn replayed_misdelivered_and_reordered_gossip_counts_once() {
 }
 
 #[test]
+fn pods_paused_half_the_time_overspend_a_small_quota_by_little() {
+    let mut extra = 0;
+    for seed in 0..100 {
+        let mut world =
+            World::new(3, &[spec(Algorithm::FixedWindow, 10, DAY)], Network::HEALTHY, seed);
+        for _ in 0..60 {
+            if let Some(&pod) = world.random.choice(&world.serving()) {
+                _ = world.call(pod, ONE);
+                if world.random.u8(..10) == 0 {
+                    let time = world.random.u64(100 * MS..300 * MS);
+                    world.pause(pod, time);
+                }
+            }
+            world.run(10 * MS);
+        }
+        extra +=
+            world.finish().iter().filter(|outcome| outcome.admitted).count().saturating_sub(10);
+    }
+    println!("{extra} calls too many in 100 runs");
+    assert!(extra <= 150);
+}
+
+#[test]
 fn one_stalled_link_is_reported_bounded_and_healed() {
     for_seeds(2, |seed| {
         let mut world =

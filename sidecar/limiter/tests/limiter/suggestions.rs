@@ -99,6 +99,15 @@ fn refunded_calls_do_not_raise_it() {
 }
 
 #[test]
+fn a_call_of_unknown_cost_does_not_raise_it() {
+    let mut world = cluster(1, LimitSpec { dry_run: true, ..bucket(5, SECOND) });
+    let mut unpriced = world.call_and_wait(0, &[charge(u64::MAX)]);
+    world.at_once(3, &[charge(1)]);
+    world.settle(&mut unpriced, 0);
+    assert_eq!(needed(&mut world), 3);
+}
+
+#[test]
 fn there_is_none_without_traffic_or_if_the_burst_is_too_small() {
     let mut world = cluster(1, LimitSpec { dry_run: true, burst: Some(2), ..bucket(5, SECOND) });
     assert_eq!(world.stats(LIMIT)[0].needed_limit, None);
