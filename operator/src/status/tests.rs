@@ -206,6 +206,8 @@ fn would_limit_sums_the_pods_and_suggests_the_largest_need() {
         top_keys: keys.map(|(key, refused)| KeyCount { key: key.into(), refused }).into(),
         ..LimitReport::default()
     };
+    world.count("a", 1, report(90, 3, 84, [("aaaa0000", 2), ("1f3a9c0e", 1)]));
+    assert_eq!(world.status().limits[0].suggested_limit, None);
     world.count("a", 1, report(618, 212, 180, [("aaaa0000", 112), ("1f3a9c0e", 100)]));
     world.count("b", 2, report(500, 200, 150, [("bbbb0000", 110), ("1f3a9c0e", 90)]));
     assert_eq!(

@@ -23,6 +23,10 @@ pub fn limits(facts: &Facts, spec: &PolicySpec) -> Vec<LimitStatus> {
         let total = account.total();
         let (end, used) = total.window;
         let is_open = facts.now.as_second() < end;
+        let needed = limit.unit.to_quantity(total.needed_limit);
+        // A refusal can be reported before its arbiter's need is. Overridden keys need nothing.
+        let has_refused = total.refused > 0 || total.would_refuse > 0;
+        let is_behind = has_refused && needed <= limit.limit && limit.overrides.is_empty();
         // Without a key there is one bucket, and nobody to single out.
         let top_keys = total.top_keys.into_iter().filter(|_| !limit.key.is_empty()).take(TOP_KEYS);
         Some(LimitStatus {
@@ -32,8 +36,7 @@ pub fn limits(facts: &Facts, spec: &PolicySpec) -> Vec<LimitStatus> {
             refused: count(total.refused),
             would_refuse: count(total.would_refuse),
             top_keys: top_keys.map(|(key, n)| KeyStatus { key, refused: count(n) }).collect(),
-            suggested_limit: (total.needed_limit > 0)
-                .then(|| limit.unit.to_quantity(total.needed_limit)),
+            suggested_limit: (total.needed_limit > 0 && !is_behind).then_some(needed),
             used: is_quota(limit).then(|| limit.unit.to_quantity(if is_open { used } else { 0 })),
             resets_at: Timestamp::from_second(end)
                 .ok()
