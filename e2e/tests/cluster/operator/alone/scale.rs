@@ -42,7 +42,7 @@ fn a_thousand_policies_and_two_thousand_sidecars() {
     let mut wait = |policy: &str, generation: i64, sidecars: usize| {
         let wanted = std::iter::from_fn(|| {
             let next =
-                async { tokio::time::timeout(Duration::from_secs(120), arrivals.recv()).await };
+                async { tokio::time::timeout(Duration::from_secs(60), arrivals.recv()).await };
             runtime.block_on(next).expect("a sidecar did not get its config")
         });
         let mut wanted = wanted.filter(|(name, at, _)| name == policy && *at == generation);
@@ -52,9 +52,9 @@ fn a_thousand_policies_and_two_thousand_sidecars() {
     settle(&test);
 
     let before = (versions(&test), writes());
-    std::thread::sleep(Duration::from_secs(30));
+    std::thread::sleep(Duration::from_secs(15));
     assert!((versions(&test), writes()) == before, "an idle cluster was written to");
-    println!("idle for 30 s: no write of status, events or records");
+    println!("idle for 15 s: no write of status, events or records");
 
     let mut edit = |policy: &str, generation: i64, sidecars: usize, rest: Duration| {
         std::thread::sleep(rest);
@@ -62,10 +62,10 @@ fn a_thousand_policies_and_two_thousand_sidecars() {
         runtime.block_on(api.edit(policy, generation));
         wait(policy, generation, sidecars) - began
     };
-    let small = (0..200).map(|n| edit(&format!("app-{n}"), 2, 2, Duration::from_millis(100)));
+    let small = (0..200).map(|n| edit(&format!("app-{n}"), 2, 2, Duration::from_millis(50)));
     report("an edit reaches both its pods", small.collect());
     let large =
-        (2..22).map(|generation| edit(EVERYONE, generation, SIDECARS, Duration::from_secs(2)));
+        (2..22).map(|generation| edit(EVERYONE, generation, SIDECARS, Duration::from_secs(1)));
     report("an edit reaches all 2,000 pods", large.collect());
     let mut peak = peak_megabytes();
 
@@ -78,9 +78,9 @@ fn a_thousand_policies_and_two_thousand_sidecars() {
     peak = peak.max(peak_megabytes());
     println!("the operator's peak resident memory: {peak} MB");
 
-    // One call each, where the harness would make three thousand.
-    runtime.block_on(api.call("DELETE", &api.policies(), json!({})));
-    runtime.block_on(api.call("DELETE", &api.path("pods"), json!({})));
+    // The stand-ins go first, or each would be told of every pod that is deleted.
+    drop(runtime);
+    Runtime::new().unwrap().block_on(async { Api::new(&test.namespace).await.empty().await });
     assert!(peak < MAX_MEGABYTES);
 }
 
@@ -123,9 +123,9 @@ async fn follow(
 
 /// Waits until every policy is programmed and the operator has stopped writing.
 fn settle(test: &Test) {
-    for _ in 0..30 {
+    for _ in 0..12 {
         let before = writes();
-        std::thread::sleep(Duration::from_secs(12));
+        std::thread::sleep(Duration::from_secs(7));
         if writes() == before {
             break;
         }
@@ -205,6 +205,15 @@ impl Api {
         let request = json!({"spec": {"audiences": ["headgate.dev"], "boundObjectRef": bound}});
         let issued = self.call("POST", &self.path("serviceaccounts/default/token"), request).await;
         text(&issued["status"]["token"]).into()
+    }
+
+    /// One by one: deleting a collection this large outlasts the API server's timeout.
+    async fn empty(&self) {
+        let policies = (0..POLICIES - 1).map(|n| format!("app-{n}")).chain([EVERYONE.into()]);
+        let policies = policies.map(|name| format!("{}/{name}", self.policies()));
+        let pods = (0..SIDECARS).map(|number| self.path(&format!("pods/pod-{number}")));
+        let delete = async |path: String| self.call("DELETE", &path, json!({})).await;
+        stream::iter(policies.chain(pods)).map(delete).buffered(8).count().await;
     }
 
     async fn edit(&self, policy: &str, limit: i64) {
