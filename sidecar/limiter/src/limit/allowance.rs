@@ -28,6 +28,14 @@ fn pace_memory(rule: &Rule) -> u64 {
     refill_time(rule).min(SECOND) / 2
 }
 
+/// How many calls must be left for a pod to admit one alone: two for each pod but the arbiter, as
+/// what it believes may be twice the truth. One will do for a sliding count, which steady traffic
+/// keeps low, and which makes up for an excess.
+fn calls_for_allowance(rule: &Rule, routes: &Routes) -> u64 {
+    let sliding = matches!(rule.algorithm, Algorithm::SlidingWindow | Algorithm::SlidingLog);
+    (routes.members - 1).max(1) * if sliding { 1 } else { 2 }
+}
+
 fn refill_time(rule: &Rule) -> u64 {
     if rule.capacity == rule.limit { rule.per } else { rule.time_for(rule.capacity) }
 }
@@ -47,7 +55,7 @@ const PACE_UNIT: u64 = 16;
 
 impl Limit {
     /// How much this pod may have admitted that the arbiter has not acknowledged: an equal part of
-    /// what is left, or one request while there are two for every pod, plus a part that follows its
+    /// what is left, or one request while there is enough for every pod's, plus a part that follows its
     /// own recent traffic.
     #[inline]
     pub(super) fn allowance(&self, place: Place, rule: &Rule, need: u64, cx: &Context) -> u64 {
@@ -62,15 +70,14 @@ impl Limit {
         } else if cx.now.mono < self.crowded_until {
             return 0;
         }
-        let each = left / cx.routes.members;
-        if each / 2 < need {
+        if left < need.saturating_mul(calls_for_allowance(rule, cx.routes)) {
             return 0;
         }
         let earned = self.marks.paces.get(&slot.key).map_or(0, |pace| {
             let recent = pace.faded(pace_memory(rule), cx.now) / PACE_UNIT;
             (scale(recent.min(rule.capacity / 2), left, rule.capacity) + CAUTION / 2) / CAUTION
         });
-        need.max(each / CAUTION) + earned
+        need.max(left / (CAUTION * cx.routes.members)) + earned
     }
 
     #[inline]
@@ -105,7 +112,7 @@ impl Limit {
         }
         // In between, only while calls as small as any seen could be admitted alone.
         let smallest = if left == 0 || !remembered { 1 } else { self.smallest_cost };
-        if 2 * left >= believed || believed / (2 * cx.routes.members) < smallest {
+        if 2 * left >= believed || believed / calls_for_allowance(rule, cx.routes) < smallest {
             return;
         }
         self.table[place].tell(left, now);

@@ -156,6 +156,7 @@ impl Limit {
         // the arbiter starts a block.
         let refunds_likely = self.has_refunds || rule.patience > 0;
         let trusted = slot.told_within(if refunds_likely { ROUND } else { SECOND }, cx.now)
+            && !self.clocks_differ
             && rule.algorithm != Algorithm::Concurrent
             && self.spec.block_for.is_zero();
         let certain = trusted || self.marks.closed_for(slot.key, ask.cost, cx.now) > 0;

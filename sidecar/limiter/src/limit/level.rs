@@ -108,6 +108,9 @@ impl Limit {
             // While the two clocks are in different windows, the copy says nothing about room.
             slot.tell(0, now);
         }
+        if rule.is_window() && how == Adopt::Replace {
+            self.clocks_differ = sent.wall.abs_diff(now.at(sent.mono).wall) > rule.per / 64;
+        }
         if level.blocked > 0 {
             self.marks.block(key, sent.mono + level.blocked);
         }

@@ -57,6 +57,8 @@ pub(crate) struct Limit {
     smallest_cost: u64,
     /// With refunds about, a copy that has no room may soon be wrong.
     has_refunds: bool,
+    /// An arbiter's windows are not this pod's, so the same holds.
+    clocks_differ: bool,
     /// Until then, a key that is not in the table may be one that was evicted.
     crowded_until: u64,
     random: fastrand::Rng,
@@ -80,6 +82,7 @@ impl Limit {
             demand: Demand::new(&hasher),
             smallest_cost: u64::MAX,
             has_refunds: false,
+            clocks_differ: false,
             crowded_until: 0,
             random: fastrand::Rng::with_seed(seed),
         };

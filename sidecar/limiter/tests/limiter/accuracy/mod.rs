@@ -131,9 +131,7 @@ fn check(case: &Case) {
                 if algorithm == Algorithm::TokenBucket { &[3, 10, 50] } else { &[10] };
             // To look into one cell of the long table.
             let only = std::env::var("PODS").ok().map(|pods| vec![pods.parse().unwrap()]);
-            for pods in
-                only.map_or(sizes.to_vec(), |only| if sizes.len() > 1 { only } else { Vec::new() })
-            {
+            for pods in only.unwrap_or(sizes.to_vec()) {
                 let setting = Setting { pods, algorithm, seed, long: false };
                 let figures = (case.measure)(setting).into_iter();
                 let figures =
