@@ -85,7 +85,7 @@ impl Limit {
     }
 
     /// The key's slot, made if need be, and its rule.
-    #[inline]
+    #[inline(always)]
     pub(super) fn open(&mut self, key: KeyId, cx: &mut Context) -> (Place, Rule) {
         let place = self.table.find(key).unwrap_or_else(|| self.insert(key, cx));
         if let Some(ramp) = self.spec.ramp
@@ -96,7 +96,7 @@ impl Limit {
         (place, self.rule(key))
     }
 
-    #[inline]
+    #[inline(always)]
     fn way(
         &self,
         place: Place,
@@ -214,7 +214,7 @@ impl Limit {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn fill(&self, reading: &mut Reading, usage: &Usage, rule: &Rule, now: Now) {
         reading.limit = rule.limit;
         reading.remaining = if rule.limit == 0 { 0 } else { usage.left(rule, now) };

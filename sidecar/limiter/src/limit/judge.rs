@@ -137,7 +137,7 @@ impl Marks {
 
 impl Limit {
     /// What [`Self::judge`] would rule, changing nothing.
-    #[inline]
+    #[inline(always)]
     pub(super) fn consider(&self, place: Place, rule: &Rule, ask: Ask, now: Now) -> Ruling {
         let slot = &self.table[place];
         let need = ask.cost.max(1);
@@ -176,7 +176,7 @@ impl Limit {
     }
 
     /// Rules, and charges what passes.
-    #[inline]
+    #[inline(always)]
     pub(super) fn judge(&mut self, place: Place, rule: &Rule, ask: Ask, cx: &Context) -> Ruling {
         let now = cx.now;
         let mut ruling = self.consider(place, rule, ask, now);

@@ -127,12 +127,12 @@ impl Limit {
     }
 
     /// Before the ramp.
-    #[inline]
+    #[inline(always)]
     fn stated_rule(&self, key: KeyId) -> Rule {
         *self.overrides.get(&key).unwrap_or(&self.base)
     }
 
-    #[inline]
+    #[inline(always)]
     fn rule(&self, key: KeyId) -> Rule {
         match self.spec.ramp {
             None => self.stated_rule(key),

@@ -88,7 +88,7 @@ impl Table {
         self.shards.iter_mut().flat_map(|shard| &mut shard.slots)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, key: KeyId) -> Option<Place> {
         let shard = shard_of(self.limit, key);
         let Shard { slots, index } = &self.shards[shard];

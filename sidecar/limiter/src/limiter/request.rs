@@ -65,7 +65,26 @@ impl Limiter {
     ) -> Decision {
         let now = self.clock(now);
         readings.clear();
-        readings.resize(charges.len(), Reading::default());
+        charges.iter().for_each(|_| readings.push(Reading::default()));
+        // Most requests have one limit, and nobody ahead of them.
+        if let (&[charge], [reading], false) = (charges, &mut readings[..], progress.hurried)
+            && self.waiting.queued(charge) == 0
+            && let Some((limit, mut cx)) =
+                self.limit_mut(charge.limit, now).filter(|(limit, _)| !limit.spec.dry_run)
+        {
+            let step = limit.take(charge, 0, false, reading, &mut cx);
+            if step == Step::Ruled(Ruling::Pass(0)) {
+                limit.counts.allowed += 1;
+                reading.receipt = Receipt::new(charge, now.mono, Standing::Charged);
+                return Decision::Admit;
+            }
+            let next = self
+                .follow(0, charge, reading, step, now.mono)
+                .unwrap_or(Next::Start(reading.receipt.at));
+            let decision = self.conclude(charges, readings, progress, next, now);
+            self.run_events(now);
+            return decision;
+        }
         let decision = self.begin(charges, readings, progress, now);
         self.run_events(now);
         decision
@@ -79,8 +98,19 @@ impl Limiter {
         progress: Progress,
         now: Now,
     ) -> Decision {
-        let trial = progress.trial;
         let next = self.advance(charges, readings, progress, now);
+        self.conclude(charges, readings, progress, next, now)
+    }
+
+    fn conclude(
+        &mut self,
+        charges: &[Charge],
+        readings: &mut Readings,
+        progress: Progress,
+        next: Next,
+        now: Now,
+    ) -> Decision {
+        let trial = progress.trial;
         if next == Next::Start(now.mono) {
             self.admit(charges, readings, trial, now);
             return Decision::Admit;

@@ -101,7 +101,7 @@ impl Usage {
     }
 
     /// Rounded up. More than the capacity means debt.
-    #[inline]
+    #[inline(always)]
     pub fn used(&self, rule: &Rule, now: Now) -> u64 {
         match self {
             Self::Bucket(bucket) => div_ceil(bucket.debt(rule, now), rule.per),
@@ -111,13 +111,13 @@ impl Usage {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn left(&self, rule: &Rule, now: Now) -> u64 {
         rule.capacity.saturating_sub(self.used(rule, now))
     }
 
     /// Until `need` fits, which it must be able to; 0 if it does now.
-    #[inline]
+    #[inline(always)]
     pub fn wait(&self, rule: &Rule, need: u64, now: Now) -> u64 {
         match self {
             Self::Bucket(bucket) => bucket.wait(rule, need, now),
@@ -129,7 +129,7 @@ impl Usage {
     }
 
     /// Until the bucket is full, the window ends or the log is empty.
-    #[inline]
+    #[inline(always)]
     pub fn reset(&self, rule: &Rule, now: Now) -> u64 {
         match self {
             Self::Bucket(bucket) => div_ceil(bucket.debt(rule, now), rule.limit).min(CENTURY),
@@ -140,7 +140,7 @@ impl Usage {
     }
 
     /// Takes `amount` as of `at`, whether or not it fits.
-    #[inline]
+    #[inline(always)]
     pub fn charge(&mut self, rule: &Rule, amount: u64, at: Now, now: Now) {
         match self {
             Self::Bucket(bucket) => bucket.charge(rule, amount, now.at(at.mono.min(now.mono))),

@@ -209,7 +209,7 @@ fn a_providers_remaining_quota_lowers_but_never_raises() {
             world.on(0, |limiter, now| limiter.lower(LIMIT, KEY, Lower::Remaining(most), now));
             world.run(5 * MS);
         }
-        assert_eq!(world.at_once(100, &[charge(1)]), 5);
+        assert_eq!(world.in_turn(20, &[charge(1)]), 5);
     });
 }
 
