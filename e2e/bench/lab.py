@@ -32,7 +32,6 @@ class Server:
 
     port: int
     pids: list[int]
-    admin_port: int = 0
 
     def cpu_ns(self) -> int:
         stats = (

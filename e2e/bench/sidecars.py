@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import time
-import urllib.request
 from typing import Any
 
 from lab import PROXY_CORE, Lab, Server, free_port
@@ -45,17 +44,11 @@ def headgate(
         if pods > 1:
             flags += ["--gossip", own, "--peer", ",".join(gossip)]
         process = lab.start(core, admin, os.environ["HEADGATE_SIDECAR"], *flags)
-        servers.append(Server(port, process.pids, admin))
+        servers.append(Server(port, process.pids))
     if pods > 1:
         # The longest that a new pod waits for its peers' usage.
         time.sleep(2)
-    return Server(servers[0].port, [server.pids[0] for server in servers], servers[0].admin_port)
-
-
-def metric(sidecar: Server, name: str) -> float:
-    with urllib.request.urlopen(f"http://127.0.0.1:{sidecar.admin_port}/metrics") as reply:
-        lines = reply.read().decode().splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
+    return Server(servers[0].port, [server.pids[0] for server in servers])
 
 
 def many_regexes(count: int) -> Spec:

@@ -4,6 +4,7 @@ BENCH_PYTHON = ENVOY=$(VENV)/bin/envoy HEADGATE_PACE=$(TARGET_DIR)/release/headg
 .PHONY: bench soak bench-tools
 bench: bench-tools ## Measure CPU, latency and memory beside nginx, HAProxy and Envoy; ARGS=--help
 	$(BENCH_PYTHON) e2e/bench/bench.py $(ARGS)
+	$(if $(ARGS),,$(MAKE) bench-llm bench-limiter)
 
 soak: bench-tools ## Watch memory for 20 minutes of changing keys, connections and policies
 	$(BENCH_PYTHON) e2e/bench/soak.py
