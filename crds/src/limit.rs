@@ -91,6 +91,11 @@ impl Limit {
         }
     }
 
+    /// How many values make up a key. With none there is one bucket.
+    pub fn key_parts(&self) -> usize {
+        self.key.len() + self.descriptor.iter().filter(|entry| entry.forms_key()).count()
+    }
+
     /// A budget is money over a calendar window.
     pub fn is_budget(&self) -> bool {
         self.unit == Unit::Cost && self.effective_algorithm() == Algorithm::FixedWindow

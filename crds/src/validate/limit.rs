@@ -152,8 +152,7 @@ fn timing(limit: &Limit, field: &mut Field<'_>) {
 }
 
 fn overrides(limit: &Limit, field: &mut Field<'_>) {
-    let sources =
-        limit.key.len() + limit.descriptor.iter().filter(|entry| entry.forms_key()).count();
+    let sources = limit.key_parts();
     if sources == 0 {
         return field.require(
             limit.overrides.is_empty(),

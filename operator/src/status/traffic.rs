@@ -28,7 +28,7 @@ pub fn limits(facts: &Facts, spec: &PolicySpec) -> Vec<LimitStatus> {
         let has_refused = total.refused > 0 || total.would_refuse > 0;
         let is_behind = has_refused && needed <= limit.limit && limit.overrides.is_empty();
         // Without a key there is one bucket, and nobody to single out.
-        let top_keys = total.top_keys.into_iter().filter(|_| !limit.key.is_empty()).take(TOP_KEYS);
+        let top_keys = total.top_keys.into_iter().filter(|_| limit.key_parts() > 0).take(TOP_KEYS);
         Some(LimitStatus {
             name: limit.name.clone(),
             since: Time(account.since),

@@ -121,12 +121,6 @@ impl Rule {
         self.key.describe(view)
     }
 
-    /// How many values make up a key.
-    pub fn key_parts(&self) -> usize {
-        self.limit.key.len()
-            + self.limit.descriptor.iter().filter(|entry| entry.forms_key()).count()
-    }
-
     /// The bucket of a key as a person writes it, with one value for each part.
     pub fn bucket_of(&self, values: &[String]) -> KeyId {
         if self.limit.descriptor.is_empty() {

@@ -143,7 +143,7 @@ fn limit_state(
             remaining,
         }),
     };
-    let is_asked = !question.key.is_empty() && question.key.len() == rule.key_parts();
+    let is_asked = !question.key.is_empty() && question.key.len() == rule.limit.key_parts();
     let asked = is_asked.then(|| rule.bucket_of(&question.key));
     LimitState {
         name: rule.limit.name.clone(),
