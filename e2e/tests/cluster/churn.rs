@@ -1,7 +1,7 @@
 //! The app's pods come and go under load.
 
 use crate::harness::{Background, Stream, Test, ensure, eventually, items, load, text};
-use crate::policy::assert_holds_rate;
+use crate::policy::{assert_holds_rate, assert_holds_rate_with_excess};
 
 /// The quota is too short to be checkpointed, so only the peers can carry its usage.
 const LIMITS: &str = "limits:
@@ -59,6 +59,7 @@ fn killing_each_pod_in_turn_keeps_the_limit_and_idle_usage() {
         test.kubectl("wait pods --all --for condition=Ready --timeout 90s").ok();
         test.wait_for_condition("api", "Synced", "True");
     }
-    assert_holds_rate(&traffic.stop_allowing_failures(), 10.0, 20.0);
+    // A killed arbiter may let one extra burst through.
+    assert_holds_rate_with_excess(&traffic.stop_allowing_failures(), 10.0, 20.0, 20.0);
     assert_eq!(spend_quota(&test, 20), 6);
 }

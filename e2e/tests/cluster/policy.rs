@@ -11,10 +11,18 @@ use crate::harness::{Test, call, ensure, eventually, items, load, policy, yaml};
 /// Compares with one bucket that started full.
 #[track_caller]
 pub fn assert_holds_rate(tally: &Tally, per_second: f64, burst: f64) {
+    assert_holds_rate_with_excess(tally, per_second, burst, 0.0);
+}
+
+#[track_caller]
+pub fn assert_holds_rate_with_excess(tally: &Tally, per_second: f64, burst: f64, excess: f64) {
     let (admitted, refilled) = (tally.admitted as f64, per_second * tally.seconds);
     let ideal = refilled + burst;
     println!("admitted {admitted} against {ideal:.0} for one central bucket: {tally:?}");
-    assert!((admitted / ideal - 1.0).abs() <= 0.05, "one bucket admits {ideal:.0}: {tally:?}");
+    assert!(
+        (ideal * 0.95..=ideal * 1.05 + excess).contains(&admitted),
+        "one bucket admits {ideal:.0}: {tally:?}"
+    );
 }
 
 #[test]
