@@ -104,6 +104,8 @@ mod alone {
 
         let traffic = Background::start(&format!("{} --rate 20", test.url("api")));
         helm("uninstall headgate --wait --cascade foreground").ok();
+        // Helm can return while the operator is still draining.
+        kubectl("-n headgate wait deployment/headgate --for delete --timeout 60s").ok();
         assert!(!has_sidecar(&test.run(&pod("new", "{}"))));
         assert_eq!(items(&test.get("hrlp")["items"]).len(), 1);
         assert_eq!(spend_quota(&test, 20), 6);
