@@ -94,7 +94,7 @@ def latency(lab: Lab) -> list[Entrant]:
     return [*_beside_nginx(lab, load), Entrant("no proxy", peers.app(lab), load)]
 
 
-@scenario("A limit too small to share out, 5,000 requests a second")
+@scenario("A limit too small to share out; 5,000 requests a second")
 def asks(lab: Lab) -> list[Entrant]:
     app, load = peers.app(lab), loads.paced(5_000)
     return [
