@@ -208,7 +208,7 @@ async fn absurd_values_change_nothing() {
         Kind::Answer(wire::Answer { id: MAX, granted: MAX, ..Default::default() }),
         Kind::Advance(wire::Advance { by: MAX, after: MAX }),
         Kind::Demand(spends(i64::MAX, i64::MAX)),
-        Kind::HandedOver(u32::MAX),
+        Kind::HandedOver(wire::HandedOver { shard: u32::MAX, to_backup: false }),
     ];
     for (key, kind) in kinds.into_iter().enumerate() {
         let (key, what) = (key.to_string(), format!("{kind:?}"));

@@ -7,7 +7,7 @@ use crate::limit::Context;
 use crate::output::Output;
 use crate::time::{MS, SECOND};
 use crate::wire::{self, item::Kind};
-use crate::{LimitId, Now, PodId};
+use crate::{KeyId, LimitId, Now, PodId};
 
 /// The longest that a pod waits for a shard's usage after it starts, and after that.
 pub(super) const FIRST_WAIT: u64 = 2 * SECOND;
@@ -34,6 +34,7 @@ impl Custody {
 pub(super) struct Snapshot {
     pub to: PodId,
     shard: usize,
+    to_backup: bool,
     /// The limits still to send, and how many keys of the last of them.
     limits: Vec<LimitId>,
     keys_left: usize,
@@ -116,7 +117,7 @@ impl Group {
         } else if custody.holds {
             let sender =
                 old.into_iter().flatten().find(|pod| *pod == me || self.roster.is_up(*pod));
-            if sender.is_none_or(|pod| pod == me) {
+            if first || sender.is_none_or(|pod| pod == me) {
                 receivers.extend(keepers.into_iter().filter(|pod| !old.contains(pod)).flatten());
             }
             custody.holds = keepers.contains(&Some(me));
@@ -140,6 +141,7 @@ impl Group {
             self.snapshots.push(Snapshot {
                 to,
                 shard,
+                to_backup: keepers[0] != Some(to),
                 limits: limits.collect(),
                 keys_left: usize::MAX,
             });
@@ -161,15 +163,12 @@ impl Group {
         }
     }
 
-    pub(super) fn on_handed_over(&mut self, from: PodId, shard: usize) {
+    pub(super) fn on_handed_over(&mut self, from: PodId, handed: wire::HandedOver) {
+        let shard = handed.shard as usize;
         if let Some(custody) = self.custody.get_mut(shard).filter(|custody| !custody.holds) {
             let me = Some(self.routes.me);
-            // If it came from the arbiter, passing it on is the arbiter's job.
-            let holders = if self.routes.keepers[shard][0] == Some(from) {
-                [Some(from), me]
-            } else {
-                [me, Some(from)]
-            };
+            // A backup that passed its copy on would race the arbiter's, which may be newer.
+            let holders = if handed.to_backup { [Some(from), me] } else { [me, Some(from)] };
             *custody = Custody { holds: true, wait_until: None, holders };
             self.roster.changed = true;
         }
@@ -214,7 +213,9 @@ impl Group {
         now: Now,
     ) -> bool {
         let (to, shard) = (snapshot.to, snapshot.shard);
-        let for_home = self.routes.homes[shard] == to;
+        // Any keeper may pass the shard on to its home, so what goes there in a report is left out.
+        let home = self.routes.homes[shard];
+        let reports_follow = home == to || self.routes.shards[shard] == Route::Remote(home);
         while let Some(&id) = snapshot.limits.last() {
             if *budget == 0 || self.links.get(&to).is_some_and(|link| !link.has_room_for_snapshot())
             {
@@ -231,14 +232,14 @@ impl Group {
             }
             snapshot.keys_left -= 1;
             *budget -= 1;
-            if let Some((key, level)) = found
-                .and_then(|(limit, cx)| limit.snapshot(shard, snapshot.keys_left, for_home, &cx))
-            {
+            if let Some((key, level)) = found.and_then(|(limit, cx)| {
+                limit.snapshot(shard, snapshot.keys_left, reports_follow, &cx)
+            }) {
                 self.send(to, id, key, Kind::Snapshot(level), now);
             }
         }
-        self.link(to, now)
-            .push(wire::Item { limit: 0, key: 0, kind: Some(Kind::HandedOver(shard as u32)) }, now);
+        let handed = wire::HandedOver { shard: shard as u32, to_backup: snapshot.to_backup };
+        self.send(to, LimitId(0), KeyId(0), Kind::HandedOver(handed), now);
         true
     }
 }

@@ -139,8 +139,8 @@ impl Group {
                 true
             }
             Kind::Question(question) => self.answer(origin, &question, out, now),
-            Kind::HandedOver(shard) => {
-                self.on_handed_over(from, shard as usize);
+            Kind::HandedOver(handed) => {
+                self.on_handed_over(from, handed);
                 true
             }
             Kind::Advance(wire::Advance { by, after }) => {

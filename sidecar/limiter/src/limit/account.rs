@@ -167,7 +167,9 @@ impl Accounts {
         });
     }
 
+    /// What is owed is looked at again now: if this pod has become the arbiter, it is owed no more.
     pub fn reroute(&mut self, cx: &mut Context) {
+        self.urgent.append(&mut self.next_round);
         self.urgent.extend(self.parked.drain());
         self.recount(cx);
         cx.out.wake_at(0);

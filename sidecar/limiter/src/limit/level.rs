@@ -44,13 +44,13 @@ impl Limit {
         self.table.shard(shard).len()
     }
 
-    /// One key of a snapshot, unless it has nothing to tell. The shard's home pod will be told
-    /// separately what this pod owes it, so it gets the level without that.
+    /// One key of a snapshot, unless it has nothing to tell. If `reports_follow`, it leaves out what
+    /// this pod owes, which would otherwise be counted twice.
     pub fn snapshot(
         &self,
         shard: usize,
         at: usize,
-        for_home: bool,
+        reports_follow: bool,
         cx: &Context,
     ) -> Option<(KeyId, wire::Level)> {
         let slot = self.table.shard(shard).get(at)?;
@@ -59,7 +59,7 @@ impl Limit {
             return None;
         }
         let mut usage = slot.usage.clone();
-        for spends in self.accounts.owed(key).rev().filter(|_| for_home) {
+        for spends in self.accounts.owed(key).rev().filter(|_| reports_follow) {
             spends.undo(&mut usage, &rule, cx.now);
         }
         Some((key, self.level_of(key, &usage, cx)))

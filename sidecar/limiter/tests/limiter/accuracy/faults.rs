@@ -1,6 +1,6 @@
 //! Cases with a broken network, failing pods and rollouts.
 
-use headgate_limiter::{Charge, KeyId, LimitSpec, Refusal, WhenIsolated};
+use headgate_limiter::{Algorithm, Charge, KeyId, LimitSpec, Refusal, WhenIsolated};
 
 use super::{Figure, Setting};
 use crate::sim::*;
@@ -59,8 +59,7 @@ fn partitioned(
     one_way: bool,
 ) -> (Run, u64) {
     let full = setting.long && with_arbiter && !one_way && when_isolated == WhenIsolated::Share;
-    let full = full
-        && (setting.pods <= 10 || setting.algorithm == headgate_limiter::Algorithm::TokenBucket);
+    let full = full && (setting.pods <= 10 || setting.algorithm == Algorithm::TokenBucket);
     let healed = 2 * SECOND + if full { 10 * MINUTE } else { 40 * SECOND };
     let faults = vec![
         (2 * SECOND, Fault::Partition { size: (setting.pods - 1) / 2, with_arbiter, one_way }),
@@ -185,14 +184,27 @@ pub fn rollouts(setting: Setting) -> Vec<Figure> {
         replace.push((at + 6 * SECOND, Fault::SetLimit(100_000 + at / SECOND)));
         at += 7 * SECOND;
     }
+    let lost = [usage_lost(setting, pods, replace, at), lost_in_scaling(setting)];
+    let name =
+        "Replacing every pod, scaling 1, 10, 2, and edits, at 500 calls a second: usage miscounted";
+    vec![Figure::at_most(name, 0.0, " calls", lost)]
+}
+
+/// The nine start a millisecond apart, so a shard may change hands several times on its way.
+fn lost_in_scaling(setting: Setting) -> f64 {
     let mut scale = vec![(2 * SECOND, Fault::List(9))];
     scale.extend((1..10).map(|pod| (3 * SECOND + pod as u64 * MS, Fault::Start(pod))));
     scale.extend((0..8).map(|pod| (7 * SECOND, Fault::Stop(Who::Pod(pod)))));
     scale.push((9 * SECOND, Fault::Unlist(0, 8)));
-    let lost = [usage_lost(setting, pods, replace, at), usage_lost(setting, 1, scale, 11 * SECOND)];
-    let name =
-        "Replacing every pod, scaling 1, 10, 2, and edits, at 500 calls a second: usage miscounted";
-    vec![Figure::at_most(name, 0.0, " calls", lost)]
+    usage_lost(setting, 1, scale, 11 * SECOND)
+}
+
+#[test]
+fn scaling_counts_each_call_once_however_hand_overs_race() {
+    for_seeds(200, |seed| {
+        let setting = Setting { pods: 1, algorithm: Algorithm::TokenBucket, seed, long: false };
+        assert_eq!(lost_in_scaling(setting), 0.0);
+    });
 }
 
 pub fn crash(setting: Setting) -> Vec<Figure> {
