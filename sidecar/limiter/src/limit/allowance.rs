@@ -117,9 +117,8 @@ impl Limit {
         }
         self.table[place].tell(left, now);
         self.notices.push(Notice::Low(key));
-        // A fixed window never repays an excess, and loses nothing by the wait.
-        let worth_waiting =
-            believed > rule.capacity / 2 || rule.algorithm == Algorithm::FixedWindow;
+        let keeps_excess = matches!(rule.algorithm, Algorithm::FixedWindow | Algorithm::SlidingLog);
+        let worth_waiting = believed > rule.capacity / 2 || keeps_excess;
         if worth_waiting && self.has_allowance(rule, self.smallest_cost, cx.routes) {
             self.marks.reserves.insert(key, now.mono + REPORTING_TIME);
         }
