@@ -14,28 +14,30 @@ use std::{
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::body::{Body as HttpBody, Frame, SizeHint};
 use tokio::time::{Sleep, sleep};
 
-use crate::{body::BoxError, proxy::BODY_TIMEOUT};
+use crate::{
+    body::{Body, BoxError},
+    proxy::BODY_TIMEOUT,
+};
 
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Upload {
-    /// `None` only while it is dropped.
-    body: Option<Incoming>,
+    body: Body,
     pause: Option<Pin<Box<Sleep>>>,
-    /// hyper does not tell why a request failed.
+    /// The reply fails only with the reset that follows, which does not say why.
     timed_out: Arc<AtomicBool>,
 }
 
 impl Upload {
-    pub(super) fn new(body: Incoming, timed_out: Arc<AtomicBool>) -> Self {
-        Self { body: Some(body), pause: None, timed_out }
+    pub(super) fn new(body: Body, timed_out: Arc<AtomicBool>) -> Self {
+        Self { body, pause: None, timed_out }
     }
 }
 
-impl Body for Upload {
+impl HttpBody for Upload {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -43,8 +45,7 @@ impl Body for Upload {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let Some(body) = &mut self.body else { return Poll::Ready(None) };
-        let polled = Pin::new(body).poll_frame(cx).map_err(Into::into);
+        let polled = Pin::new(&mut self.body).poll_frame(cx);
         // A body without a length may be a conversation, as in gRPC.
         if polled.is_ready() || self.size_hint().exact().is_none() {
             self.pause = None;
@@ -56,17 +57,18 @@ impl Body for Upload {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.as_ref().is_none_or(Incoming::is_end_stream)
+        self.body.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.body.as_ref().map(Incoming::size_hint).unwrap_or_default()
+        self.body.size_hint()
     }
 }
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        if let Some(mut body) = self.body.take().filter(|body| !body.is_end_stream()) {
+        if !self.body.is_end_stream() {
+            let mut body = std::mem::take(&mut self.body);
             let discard = async move { while let Some(Ok(_)) = body.frame().await {} };
             tokio::spawn(tokio::time::timeout(DISCARD_TIMEOUT, discard));
         }
