@@ -1,8 +1,6 @@
 //! What is going on in an awake connection, which hyper does not tell. It is learnt from the
 //! sockets and from the lifetimes of bodies.
 
-use std::task::Waker;
-
 use tokio::time::Instant;
 
 use super::app_io::Resend;
@@ -34,8 +32,6 @@ pub(super) struct Activity {
     /// No request so far has tied the connection to the app to this client.
     pub(super) may_share: bool,
     pub(super) resend: Resend,
-    pub(super) client_task: Option<Waker>,
-    pub(super) app_task: Option<Waker>,
     /// The bytes read since the last exchange ended: the next head, as it was sent.
     pub(super) head: Vec<u8>,
 }
@@ -67,11 +63,5 @@ impl Activity {
     /// Whether a request, and whether any bytes, came since the last call.
     pub(super) fn take_news(&mut self) -> (bool, bool) {
         (std::mem::take(&mut self.had_request), std::mem::take(&mut self.had_bytes))
-    }
-
-    /// Closes the sending side toward the app, once all that is buffered for it has been written.
-    pub(super) fn pass_on_close(&mut self) {
-        (self.close_is_due, self.may_share) = (true, false);
-        self.app_task.iter().for_each(Waker::wake_by_ref);
     }
 }

@@ -2,15 +2,16 @@
 
 use std::{
     future::poll_fn,
+    mem,
     sync::Arc,
-    task::{Poll, Waker, ready},
+    task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
 use http::{Request, Response};
 use hyper::{body::Incoming, client::conn::http1 as client};
 use hyper_util::rt::TokioIo;
-use tokio::{io::ReadBuf, net::TcpStream, task::JoinHandle, time::Instant};
+use tokio::{io::ReadBuf, net::TcpStream, time::Instant};
 
 use super::{
     MAX_BUFFER_BYTES, MAX_HEAD_BYTES, MAX_HEADERS, Session,
@@ -20,51 +21,85 @@ use super::{
 };
 use crate::body::BoxError;
 
+#[derive(Default)]
 pub(super) enum App {
+    #[default]
+    Absent,
     Parked(TcpStream),
-    Awake(Link),
+    Awake(Box<Link>),
+    /// hyper has let go, as the app closed or changed protocol. With the bytes that it left unread.
+    Released(TcpStream, Bytes),
 }
 
 pub(super) struct Link {
     sender: client::SendRequest<Upload>,
-    /// Ends when `sender` is dropped or the protocol changes, with the socket and its unread bytes.
-    task: JoinHandle<Option<(TcpStream, Bytes)>>,
+    driver: Driver,
 }
 
-impl Link {
-    async fn wake(session: &Arc<Session>, stream: TcpStream) -> Result<Self, BoxError> {
-        let (sender, mut link) = client::Builder::new()
-            .preserve_header_case(true)
-            .allow_obsolete_multiline_headers_in_responses(true)
-            .allow_spaces_after_header_name_in_responses(true)
-            .ignore_invalid_headers_in_responses(true)
-            .max_headers(MAX_HEADERS)
-            .max_header_size(MAX_HEAD_BYTES)
-            .max_buf_size(MAX_BUFFER_BYTES)
-            .handshake(TokioIo::new(AppIo::new(stream, session.clone())))
-            .await?;
-        let session = session.clone();
-        session.activity.lock().app_closed = false;
-        let task = tokio::spawn(async move {
-            let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-            session.activity.lock().app_task = Some(waker);
-            let outcome = poll_fn(|cx| link.poll_without_shutdown(cx)).await;
-            if session.connection.destination.ends_with_app {
-                let mut activity = session.activity.lock();
-                activity.app_closed = true;
-                activity.client_task.iter().for_each(Waker::wake_by_ref);
+type Driver = client::Connection<TokioIo<AppIo>, Upload>;
+
+fn release(driver: Driver) -> (TcpStream, Bytes) {
+    let parts = driver.into_parts();
+    (parts.io.into_inner().stream, parts.read_buf)
+}
+
+impl App {
+    /// The socket and its unread bytes, once hyper has finished with them.
+    pub(super) async fn into_socket(self) -> Option<(TcpStream, Bytes)> {
+        match self {
+            Self::Absent => None,
+            Self::Parked(stream) => Some((stream, Bytes::new())),
+            Self::Released(stream, unread) => Some((stream, unread)),
+            Self::Awake(link) => {
+                drop(link.sender);
+                let mut driver = Box::new(link.driver);
+                poll_fn(|cx| driver.poll_without_shutdown(cx)).await.ok()?;
+                Some(release(*driver))
             }
-            outcome.ok()?;
-            let parts = link.into_parts();
-            Some((parts.io.into_inner().stream, parts.read_buf))
-        });
-        Ok(Self { sender, task })
+        }
     }
 
-    pub(super) async fn into_socket(self) -> Option<(TcpStream, Bytes)> {
-        drop(self.sender);
-        self.task.await.ok()?
+    fn sender(&mut self) -> Option<&mut client::SendRequest<Upload>> {
+        if let Self::Awake(link) = self { Some(&mut link.sender) } else { None }
     }
+}
+
+/// The app's turn: hyper reads and writes what it can.
+pub(super) fn drive(session: &Session) {
+    let mut app = session.app.lock();
+    let App::Awake(link) = &mut *app else { return };
+    let polled = link.driver.poll_without_shutdown(&mut Context::from_waker(&session.turns.app));
+    let Poll::Ready(outcome) = polled else { return };
+    if let (App::Awake(link), Ok(())) = (mem::take(&mut *app), outcome) {
+        let (stream, unread) = release(link.driver);
+        *app = App::Released(stream, unread);
+    }
+    session.activity.lock().app_closed = session.connection.destination.ends_with_app;
+}
+
+/// Closes the connection, after hyper has sent the rest of any upload that it holds.
+pub(super) fn hang_up(session: &Session) {
+    let app = mem::take(&mut *session.app.lock());
+    if let App::Awake(link) = app {
+        tokio::spawn(link.driver);
+    }
+}
+
+async fn wake(session: &Arc<Session>, stream: TcpStream) -> Result<(), BoxError> {
+    let (sender, driver) = client::Builder::new()
+        .preserve_header_case(true)
+        .allow_obsolete_multiline_headers_in_responses(true)
+        .allow_spaces_after_header_name_in_responses(true)
+        .ignore_invalid_headers_in_responses(true)
+        .max_headers(MAX_HEADERS)
+        .max_header_size(MAX_HEAD_BYTES)
+        .max_buf_size(MAX_BUFFER_BYTES)
+        .handshake(TokioIo::new(AppIo::new(stream, session.clone())))
+        .await?;
+    *session.app.lock() = App::Awake(Box::new(Link { sender, driver }));
+    session.activity.lock().app_closed = false;
+    session.turns.app.wake_by_ref();
+    Ok(())
 }
 
 /// Sends on the session's connection, or on another if the app has closed that.
@@ -73,53 +108,61 @@ pub(super) async fn send(
     mut request: Request<Upload>,
 ) -> Result<Response<Incoming>, BoxError> {
     let is_idempotent = request.method().is_idempotent();
-    let used = session.app.lock().take();
-    // A borrowed connection may be closing, so it takes only what can be sent again.
-    let used = match used.or_else(|| is_idempotent.then(|| borrow(session))?) {
-        Some(App::Awake(link)) => Some(link),
-        Some(App::Parked(stream)) => Some(Box::pin(Link::wake(session, stream)).await?),
-        None => None,
-    };
-    if let Some(mut link) = used
-        && link.sender.ready().await.is_ok()
-    {
+    if let Some(stream) = take_parked(session, is_idempotent) {
+        Box::pin(wake(session, stream)).await?;
+    }
+    let is_ready = poll_fn(|cx| match session.app.lock().sender() {
+        Some(sender) => sender.poll_ready(cx).map(|outcome| outcome.is_ok()),
+        None => Poll::Ready(false),
+    });
+    if is_ready.await {
         {
             let mut activity = session.activity.lock();
             activity.resend.begin(is_idempotent);
             activity.is_forwarded = true;
         }
-        match link.sender.try_send_request(request).await {
-            Ok(response) => {
-                *session.app.lock() = Some(App::Awake(link));
-                return Ok(response);
-            }
+        let sending = session.app.lock().sender().ok_or(GONE)?.try_send_request(request);
+        match sending.await {
+            Ok(response) => return Ok(response),
             Err(mut failure) => match failure.take_message() {
                 Some(unsent) => request = unsent,
                 None => return Err(failure.into_error().into()),
             },
         }
     }
-    Box::pin(async {
-        let stream = session.connection.dial().await?;
-        {
-            let mut activity = session.activity.lock();
-            activity.resend.end();
-            activity.is_forwarded = true;
-            activity.shareable_since = Some(Instant::now());
-        }
-        let mut link = Link::wake(session, stream).await?;
-        let response = link.sender.send_request(request).await?;
-        *session.app.lock() = Some(App::Awake(link));
-        Ok(response)
-    })
-    .await
+    Box::pin(dial(session)).await?;
+    let sending = session.app.lock().sender().ok_or(GONE)?.try_send_request(request);
+    Ok(sending.await.map_err(|failure| failure.into_error())?)
 }
 
-fn borrow(session: &Session) -> Option<App> {
+const GONE: &str = "the connection to the app has closed";
+
+async fn dial(session: &Arc<Session>) -> Result<(), BoxError> {
+    hang_up(session);
+    let stream = session.connection.dial().await?;
+    {
+        let mut activity = session.activity.lock();
+        activity.resend.end();
+        activity.is_forwarded = true;
+        activity.shareable_since = Some(Instant::now());
+    }
+    wake(session, stream).await
+}
+
+fn take_parked(session: &Session, is_idempotent: bool) -> Option<TcpStream> {
+    let mut app = session.app.lock();
+    if app.sender().is_some() {
+        return None;
+    }
+    if let App::Parked(stream) = mem::take(&mut *app) {
+        return Some(stream);
+    }
     let mut activity = session.activity.lock();
-    let pooled = activity.may_share.then(|| pool::take(&session.connection.destination))??;
+    // A borrowed connection may be closing, so it takes only what can be sent again.
+    let may_borrow = is_idempotent && activity.may_share;
+    let pooled = may_borrow.then(|| pool::take(&session.connection.destination))??;
     activity.shareable_since = Some(pooled.dialled);
-    Some(App::Parked(pooled.stream))
+    Some(pooled.stream)
 }
 
 /// Offers the connection to the next client, now that this one has finished.
@@ -130,26 +173,26 @@ pub(super) async fn hand_on(session: &Session) {
     };
     let Some(dialled) = dialled else { return };
     park(session).await;
-    if let Some(App::Parked(stream)) = session.app.lock().take() {
+    if let App::Parked(stream) = mem::take(&mut *session.app.lock()) {
         pool::put(Pooled { destination: session.connection.destination.clone(), stream, dialled });
     }
 }
 
 /// Takes hyper off the connection, if it can be used again.
 pub(super) async fn park(session: &Session) {
-    let app = session.app.lock().take();
-    let socket = match app {
-        Some(App::Awake(link)) if link.sender.is_ready() => link
-            .into_socket()
-            .await
-            .filter(|(_, unread)| unread.is_empty())
-            .map(|(stream, _)| stream),
-        Some(App::Parked(stream)) => Some(stream),
-        _ => None,
+    let is_reusable = match &*session.app.lock() {
+        App::Awake(link) => link.sender.is_ready(),
+        app => matches!(app, App::Parked(_)),
     };
-    *session.app.lock() = socket.map(App::Parked);
+    if is_reusable {
+        let app = mem::take(&mut *session.app.lock());
+        let socket = app.into_socket().await.filter(|(_, unread)| unread.is_empty());
+        *session.app.lock() = socket.map_or(App::Absent, |(stream, _)| App::Parked(stream));
+    } else {
+        hang_up(session);
+    }
     let mut activity = session.activity.lock();
-    (activity.app_task, activity.app_closed) = (None, false);
+    activity.app_closed = false;
     activity.resend = Resend::default();
 }
 
@@ -157,9 +200,9 @@ pub(super) async fn park(session: &Session) {
 pub(super) async fn release_when_closed(session: &Session) {
     poll_fn(|cx| {
         let mut app = session.app.lock();
-        let Some(App::Parked(stream)) = &*app else { return Poll::Pending };
+        let App::Parked(stream) = &*app else { return Poll::Pending };
         let _ = ready!(stream.poll_peek(cx, &mut ReadBuf::new(&mut [0])));
-        *app = None;
+        *app = App::Absent;
         Poll::Ready(())
     })
     .await;

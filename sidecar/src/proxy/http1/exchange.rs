@@ -196,7 +196,7 @@ async fn respond(session: &Arc<Session>, mut request: Request<Incoming>) -> (Res
     {
         // The body is empty, but holds the request's concurrency slots.
         let slots = std::mem::take(response.body_mut());
-        let app = session.app.lock().take();
+        let app = std::mem::take(&mut *session.app.lock());
         session.connection.sidecar.drain.spawn(async move {
             relay(upgrade, app, slots).await;
         });
@@ -232,12 +232,11 @@ fn allow_upgrade(request: &mut Request<Incoming>) -> bool {
     !offers_http2
 }
 
-async fn relay(upgrade: OnUpgrade, app: Option<App>, slots: Body) -> Option<()> {
-    let App::Awake(link) = app? else { return None };
+async fn relay(upgrade: OnUpgrade, app: App, slots: Body) -> Option<()> {
     let parts = upgrade.await.ok()?.downcast::<TokioIo<ClientIo>>().ok()?;
     let (client, from_client) = parts.io.into_inner().into_parts(&parts.read_buf);
     drop(parts.read_buf);
-    let (app, from_app) = link.into_socket().await.map(|(app, unread)| (app, unread.to_vec()))?;
+    let (app, from_app) = app.into_socket().await.map(|(app, unread)| (app, unread.to_vec()))?;
     tunnel::upgraded((client, &from_client), (app, &from_app), slots).await;
     Some(())
 }

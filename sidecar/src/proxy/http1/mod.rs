@@ -10,6 +10,7 @@ mod app_io;
 mod client_io;
 mod exchange;
 mod pool;
+mod turns;
 
 use std::{
     future::poll_fn,
@@ -18,7 +19,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
-    task::{Poll, Waker},
+    task::{Context, Poll},
     time::Duration,
 };
 
@@ -30,13 +31,15 @@ use parking_lot::Mutex;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
-    time::{Instant, sleep, timeout},
+    task::coop::unconstrained,
+    time::{Instant, Sleep, sleep, timeout},
 };
 
 use self::{
     activity::{Activity, Presence},
     app::App,
     client_io::ClientIo,
+    turns::Turns,
 };
 use super::{BODY_TIMEOUT, Connection, HEAD_TIMEOUT, MAX_HEAD_BYTES, sniff};
 
@@ -59,13 +62,17 @@ const MAX_AWAKE: usize = 128;
 /// What each direction may buffer, when the other side is slower.
 const MAX_BUFFER_BYTES: usize = 256 * 1024;
 
+/// Then other connections get theirs.
+const MAX_TURNS: usize = 32;
+
 static AWAKE: AtomicUsize = AtomicUsize::new(0);
 
 struct Session {
     connection: Connection,
     activity: Mutex<Activity>,
-    /// Empty while a request uses it, until the reply's head has come.
-    app: Mutex<Option<App>>,
+    /// While awake it refers back to the session, so [`serve`] must end by emptying it.
+    app: Mutex<App>,
+    turns: Turns,
     has_had_reply: AtomicBool,
 }
 
@@ -80,8 +87,8 @@ enum End {
 
 pub(super) async fn serve(
     connection: Connection,
-    mut client: TcpStream,
-    mut sent: BytesMut,
+    client: TcpStream,
+    sent: BytesMut,
     app: Option<TcpStream>,
 ) {
     let may_share = pool::arrive() && connection.preamble.is_empty();
@@ -89,26 +96,32 @@ pub(super) async fn serve(
         connection,
         activity: Mutex::new(Activity { may_share, ..Activity::default() }),
         has_had_reply: AtomicBool::new(false),
-        app: Mutex::new(app.map(App::Parked)),
+        app: Mutex::new(app.map_or(App::Absent, App::Parked)),
+        turns: Turns::new(poll_fn(|cx| Poll::Ready(cx.waker().clone())).await),
     });
-    let mut parked_at: Option<Instant> = None;
-    while session.receive_head(&mut client, &mut sent).await {
-        let is_busy = parked_at.is_some_and(|at| at.elapsed() < TICK);
-        let max_awake = if is_busy { MAX_AWAKE_IF_BUSY } else { MAX_AWAKE };
-        AWAKE.fetch_add(1, Relaxed);
-        let outcome = Box::pin(session.clone().run_awake(client, sent, max_awake)).await;
-        AWAKE.fetch_sub(1, Relaxed);
-        let Some((end, stream, unread)) = outcome else { return };
-        (client, sent) = (stream, unread);
-        if !matches!(end, End::Idle) {
-            return Box::pin(session.close(end, client, !sent.is_empty())).await;
-        }
-        app::park(&session).await;
-        parked_at = Some(Instant::now());
-    }
+    session.run(client, sent).await;
+    app::hang_up(&session);
 }
 
 impl Session {
+    async fn run(self: &Arc<Self>, mut client: TcpStream, mut sent: BytesMut) {
+        let mut parked_at: Option<Instant> = None;
+        while self.receive_head(&mut client, &mut sent).await {
+            let is_busy = parked_at.is_some_and(|at| at.elapsed() < TICK);
+            let max_awake = if is_busy { MAX_AWAKE_IF_BUSY } else { MAX_AWAKE };
+            AWAKE.fetch_add(1, Relaxed);
+            let outcome = Box::pin(self.run_awake(client, sent, max_awake)).await;
+            AWAKE.fetch_sub(1, Relaxed);
+            let Some((end, stream, unread)) = outcome else { return };
+            (client, sent) = (stream, unread);
+            if !matches!(end, End::Idle) {
+                return Box::pin(self.close(end, client, !sent.is_empty())).await;
+            }
+            app::park(self).await;
+            parked_at = Some(Instant::now());
+        }
+    }
+
     async fn close(&self, end: End, mut client: TcpStream, has_unread: bool) {
         let (had_body, ends_at_close) = {
             let activity = self.activity.lock();
@@ -118,7 +131,7 @@ impl Session {
             drop(client);
             return app::hand_on(self).await;
         }
-        *self.app.lock() = None;
+        app::hang_up(self);
         match end {
             End::Stalled => time_out(&mut client).await,
             // A FIN would pass for the end of the body.
@@ -160,7 +173,7 @@ impl Session {
 
     /// Returns the socket and its unread bytes, unless an upgrade has taken them.
     async fn run_awake(
-        self: Arc<Self>,
+        self: &Arc<Self>,
         client: TcpStream,
         sent: BytesMut,
         max_awake: usize,
@@ -173,7 +186,7 @@ impl Session {
             .max_headers(MAX_HEADERS)
             .max_header_size(MAX_HEAD_BYTES)
             .max_buf_size(MAX_BUFFER_BYTES)
-            .serve_connection(io, service_fn(|request| exchange::start(&self, request)))
+            .serve_connection(io, service_fn(|request| exchange::start(self, request)))
             .with_upgrades();
         let end = self.supervise(&mut server, max_awake).await;
         let parts = server.into_parts()?;
@@ -191,13 +204,14 @@ impl Session {
         let mut tick = pin!(sleep(TICK));
         let mut drain_begun = pin!(drain.begun());
         let (mut is_first_poll, mut saw_close, mut stalled_ticks) = (true, false, 0);
+        self.turns.begin();
         poll_fn(|cx| {
             if std::mem::take(&mut is_first_poll) {
-                // Only to be woken: the task's waker never changes, and `has_begun` is cheaper to read.
+                // Only to be woken: the task's waker never changes, and flags are cheaper to read.
                 let _ = drain_begun.as_mut().poll(cx);
-                self.activity.lock().client_task = Some(cx.waker().clone());
+                restart(tick.as_mut(), TICK, cx);
             }
-            if let Poll::Ready(outcome) = Pin::new(&mut *server).poll(cx) {
+            if let Poll::Ready(outcome) = self.take_turns(server, cx) {
                 return Poll::Ready(if outcome.is_ok() { End::Finished } else { End::Failed });
             }
             let mut activity = self.activity.lock();
@@ -214,11 +228,10 @@ impl Session {
                 return Poll::Ready(End::Idle);
             }
             if has_closed && !std::mem::replace(&mut saw_close, true) {
-                tick.as_mut().reset(Instant::now() + HALF_CLOSE_PATIENCE);
+                restart(tick.as_mut(), HALF_CLOSE_PATIENCE, cx);
             }
-            while tick.as_mut().poll(cx).is_ready() {
-                let length = if has_closed { HALF_CLOSE_PATIENCE } else { TICK };
-                tick.as_mut().reset(Instant::now() + length);
+            if tick.is_elapsed() {
+                restart(tick.as_mut(), if has_closed { HALF_CLOSE_PATIENCE } else { TICK }, cx);
                 let (had_request, had_bytes) = activity.take_news();
                 stalled_ticks =
                     if activity.awaits_upload() && !had_bytes { stalled_ticks + 1 } else { 0 };
@@ -226,7 +239,7 @@ impl Session {
                     return Poll::Ready(End::Idle);
                 } else if stalled_ticks >= MAX_STALLED_TICKS {
                     return Poll::Ready(End::Stalled);
-                } else if has_closed && !self.attend_half_close(&mut activity, cx.waker()) {
+                } else if has_closed && !self.attend_half_close(&mut activity) {
                     return Poll::Ready(End::Abandoned);
                 }
             }
@@ -235,12 +248,31 @@ impl Session {
         .await
     }
 
+    /// Runs whichever side has been woken, until neither has or the client's is over.
+    fn take_turns<F: Future + Unpin>(&self, server: &mut F, cx: &Context<'_>) -> Poll<F::Output> {
+        for _ in 0..MAX_TURNS {
+            let Some(due) = self.turns.next() else { return Poll::Pending };
+            if due.app {
+                app::drive(self);
+            }
+            if due.client
+                && let Poll::Ready(outcome) =
+                    Pin::new(&mut *server).poll(&mut Context::from_waker(&self.turns.client))
+            {
+                return Poll::Ready(outcome);
+            }
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
+
     /// Runs each tick after the client has finished sending. False if the request is to be dropped.
-    fn attend_half_close(&self, activity: &mut Activity, supervisor: &Waker) -> bool {
+    fn attend_half_close(&self, activity: &mut Activity) -> bool {
+        // A probe is sent, and its reset noticed, only on the client's turn.
+        self.turns.client.wake_by_ref();
         if activity.client == Presence::Doubtful && !activity.client_is_slow {
             if !activity.is_replying {
                 activity.client = Presence::ProbeDue;
-                supervisor.wake_by_ref();
             } else if self.connection.holds_capacity.load(Relaxed) {
                 // In a silent stream there is nothing to probe with, and others may be waiting.
                 return false;
@@ -250,9 +282,18 @@ impl Session {
             if activity.uploads > 0 {
                 return false;
             }
-            activity.pass_on_close();
+            (activity.close_is_due, activity.may_share) = (true, false);
+            self.turns.app.wake_by_ref();
         }
         true
+    }
+}
+
+fn restart(mut tick: Pin<&mut Sleep>, length: Duration, cx: &mut Context<'_>) {
+    tick.as_mut().reset(Instant::now() + length);
+    // It is polled only this once, so it must not be put off for want of the task's budget.
+    if pin!(unconstrained(tick)).poll(cx).is_ready() {
+        cx.waker().wake_by_ref();
     }
 }
 
