@@ -1,6 +1,6 @@
 //! HTTP/2, frame by frame.
 
-use std::net::SocketAddr;
+use std::{future::poll_fn, net::SocketAddr};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
@@ -16,6 +16,8 @@ use super::rig::*;
 use crate::support::*;
 
 pub const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+
+const FIRST_WINDOW: usize = 65_535;
 
 type Stream = (Request<RecvStream>, SendResponse<Bytes>);
 
@@ -42,7 +44,10 @@ async fn app(rig: &Rig) -> mpsc::UnboundedReceiver<Stream> {
     tokio::spawn(async move {
         loop {
             tokio::select! {
-                Some(Ok(stream)) = connection.accept() => drop(streams.send(stream)),
+                stream = connection.accept() => match stream {
+                    Some(Ok(stream)) => drop(streams.send(stream)),
+                    _ => return,
+                },
                 () = streams.closed() => break,
             }
         }
@@ -112,6 +117,47 @@ async fn a_reset_passes_either_way_before_and_after_the_reply_begins() {
         };
         assert_eq!(error.reason(), Some(Reason::ENHANCE_YOUR_CALM), "{has_replied}");
     }
+}
+
+#[tokio::test]
+async fn a_reset_passes_while_an_upload_waits_for_the_apps_window() {
+    let (rig, mut client) = start().await;
+    let (response, mut upload) = open(&mut client, "/");
+    upload.send_data(vec![0; 200_000].into(), false).unwrap();
+    let mut app = app(&rig).await;
+    let (request, mut respond) = next(&mut app).await;
+    let mut download = respond.send_response(Response::new(()), false).unwrap();
+    let _response = patiently(response).await.unwrap();
+    let (mut body, mut received) = (request.into_body(), 0);
+    while received < FIRST_WINDOW {
+        received += patiently(body.data()).await.unwrap().unwrap().len();
+    }
+    upload.send_reset(Reason::CANCEL);
+    assert_eq!(patiently(poll_fn(|cx| download.poll_reset(cx))).await.unwrap(), Reason::CANCEL);
+}
+
+#[tokio::test]
+async fn an_upload_goes_on_after_the_reply_and_the_apps_connection_ends_with_the_clients() {
+    let (rig, mut client) = start().await;
+    let (response, mut upload) = open(&mut client, "/");
+    let mut app = app(&rig).await;
+    let (request, mut respond) = next(&mut app).await;
+    respond.send_response(Response::new(()), true).unwrap();
+    assert_eq!(patiently(response).await.unwrap().status(), 200);
+    upload.send_data("late".into(), true).unwrap();
+    assert_eq!(patiently(request.into_body().data()).await.unwrap().unwrap(), "late");
+    drop((client, upload));
+    assert!(patiently(app.recv()).await.is_none());
+}
+
+#[tokio::test]
+async fn a_refused_head_has_a_length_and_no_body() {
+    let (_rig, mut client) = start().await;
+    let request = Request::head("http://app.test/never").body(()).unwrap();
+    let response = patiently(client.send_request(request, true).unwrap().0).await.unwrap();
+    assert_eq!(response.status(), 429);
+    assert_ne!(response.headers()["content-length"], "0");
+    assert!(response.body().is_end_stream());
 }
 
 #[tokio::test]
