@@ -2,6 +2,7 @@
 
 use std::error::Error;
 
+use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::Serialize;
@@ -21,26 +22,30 @@ pub struct Problem<'a> {
 }
 
 impl Problem<'_> {
-    pub fn into_response(self) -> Response<Body> {
-        let mut json = Vec::with_capacity(320);
+    pub fn to_json(&self) -> Bytes {
         // Writing strings and numbers to memory cannot fail.
-        let _ = serde_json::to_writer(&mut json, &self);
-        let mut response = Response::new(Body::from(json));
-        *response.status_mut() =
-            StatusCode::from_u16(self.status).unwrap_or(StatusCode::TOO_MANY_REQUESTS);
-        *response.headers_mut() = HeaderMap::with_capacity(6);
-        response
-            .headers_mut()
-            .insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
-        response
+        serde_json::to_vec(self).unwrap_or_default().into()
     }
+}
+
+pub fn reply(status: StatusCode, json: Bytes) -> Response<Body> {
+    let mut response = Response::new(Body::from(json));
+    *response.status_mut() = status;
+    *response.headers_mut() = HeaderMap::with_capacity(6);
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
+    response
 }
 
 /// A problem that its status describes.
 pub fn plain(status: StatusCode, detail: &str) -> Response<Body> {
     let title = status.canonical_reason().unwrap_or_default();
-    Problem { kind: "about:blank", title, status: status.as_u16(), detail, violated_policies: &[] }
-        .into_response()
+    let (kind, violated_policies) = ("about:blank", &[]);
+    reply(
+        status,
+        Problem { kind, title, status: status.as_u16(), detail, violated_policies }.to_json(),
+    )
 }
 
 pub fn is_grpc(headers: &HeaderMap) -> bool {

@@ -56,7 +56,8 @@ impl Workers {
                         () = sidecar.drain.begun() => break,
                     };
                     if sidecar.drain.tasks() < MAX_CONNECTIONS {
-                        sidecar.drain.spawn(serve(stream, peer));
+                        // Boxed, or spawning would copy it several times.
+                        sidecar.drain.spawn(Box::pin(serve(stream, peer)));
                     } else {
                         sidecar.metrics.fault(crate::metrics::Fault::TooManyConnections);
                     }

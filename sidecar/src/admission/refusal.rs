@@ -1,9 +1,10 @@
 //! Why a request was refused, and the reply that says so.
 
-use std::{fmt::Write, time::Duration};
+use std::{cell::RefCell, fmt::Write, time::Duration};
 
+use bytes::Bytes;
 use headgate_crds::Unit;
-use headgate_limiter::Refusal as Cause;
+use headgate_limiter::{LimitId, Refusal as Cause};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header::RETRY_AFTER};
 use smallvec::SmallVec;
 use tonic::Code;
@@ -20,6 +21,14 @@ pub static HEADGATE_REASON: HeaderName = HeaderName::from_static("headgate-reaso
 const LONGEST_SDK_WAIT: u64 = 60;
 /// For causes that end at no known time.
 const SHORT_WAIT: Duration = Duration::from_secs(1);
+
+/// All that the problem of one broken limit depends on. The ID stands for its name, unit and period.
+type Wording = (LimitId, u64, Reason, StatusCode);
+
+thread_local! {
+    /// A flood gets the same words again and again.
+    static LAST_PROBLEM: RefCell<Option<(Wording, Bytes)>> = const { RefCell::new(None) };
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
@@ -160,12 +169,8 @@ impl Refusal {
 
     /// A problem, or a gRPC status if the request's headers call for one.
     pub fn reply(&self, request: &HeaderMap) -> Response<Body> {
-        let detail = self.detail();
-        let mut response = if problem::is_grpc(request) {
-            self.grpc_status(&detail)
-        } else {
-            self.problem(&detail)
-        };
+        let mut response =
+            if problem::is_grpc(request) { self.grpc_status() } else { self.problem() };
         self.write_headers(response.headers_mut());
         response
     }
@@ -185,7 +190,22 @@ impl Refusal {
         }
     }
 
-    fn problem(&self, detail: &str) -> Response<Body> {
+    fn problem(&self) -> Response<Body> {
+        let (status, mut broken) = (self.status(), self.broken());
+        let json = match (broken.next(), broken.next()) {
+            (Some(only), None) if self.reason != Reason::TooLarge => {
+                let wording = (only.rule().spec.id, only.reading.limit, self.reason, status);
+                LAST_PROBLEM.with_borrow_mut(|last| {
+                    last.take_if(|(known, _)| *known != wording);
+                    last.get_or_insert_with(|| (wording, self.problem_json())).1.clone()
+                })
+            }
+            _ => self.problem_json(),
+        };
+        problem::reply(status, json)
+    }
+
+    fn problem_json(&self) -> Bytes {
         let (kind, title) = if self.reason.is_unavailable() {
             (
                 "https://iana.org/assignments/http-problem-types#temporary-reduced-capacity",
@@ -200,14 +220,14 @@ impl Refusal {
             .chain(self.other.as_deref())
             .collect();
         names.dedup();
-        Problem { kind, title, status: self.status().as_u16(), detail, violated_policies: &names }
-            .into_response()
+        let (status, detail) = (self.status().as_u16(), &self.detail());
+        Problem { kind, title, status, detail, violated_policies: &names }.to_json()
     }
 
-    fn grpc_status(&self, detail: &str) -> Response<Body> {
+    fn grpc_status(&self) -> Response<Body> {
         let mut response = problem::grpc(
             if self.reason.is_unavailable() { Code::Unavailable } else { Code::ResourceExhausted },
-            detail,
+            &self.detail(),
         );
         // A negative pushback tells the client not to retry.
         let pushback = self

@@ -40,6 +40,21 @@ async fn the_wait_is_the_longest_among_broken_limits() {
 }
 
 #[tokio::test]
+async fn refusals_in_a_row_each_give_their_own_keys_limit() {
+    let limit =
+        "{name: plan, limit: 1, per: 1h, key: [{header: k}], overrides: [{key: [paid], limit: 2}]}";
+    let sidecar = sidecar(&format!("limits: [{limit}]")).await;
+    let call = |key| Call::get("/").header("k", key).to(sidecar.inbound());
+    for key in ["free", "paid", "paid"] {
+        assert_eq!(call(key).await.status, 200);
+    }
+    for (key, limit) in [("free", 1), ("paid", 2)].repeat(8) {
+        let detail = format!("test/plan allows {limit} requests per 1h");
+        assert_eq!(call(key).await.json()["detail"], detail);
+    }
+}
+
+#[tokio::test]
 async fn reply_log_and_metric_name_the_limit_but_not_the_key() {
     let limit =
         |name, limit| format!("{{name: {name}, limit: {limit}, per: 1h, key: [{{header: k}}]}}");

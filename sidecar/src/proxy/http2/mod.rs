@@ -84,7 +84,8 @@ impl Session {
     ) {
         while let Some(Ok((request, respond))) = server.accept().await {
             self.had_request.store(true, Relaxed);
-            tokio::spawn(exchange::run(self.clone(), request, respond));
+            // Boxed, or spawning would copy its few kilobytes several times.
+            tokio::spawn(Box::pin(exchange::run(self.clone(), request, respond)));
         }
     }
 
