@@ -23,6 +23,7 @@ def measure(name: str, rounds: int, seconds: int) -> list[Row]:
                 before = entrant.server.cpu_ns()
                 outcome = entrant.load(entrant.server.port, seconds)
                 entrant.cpu_us.append((entrant.server.cpu_ns() - before) / outcome.requests / 1000)
+                entrant.loaded_mb = max(entrant.loaded_mb, entrant.server.resident_mb())
                 if outcome.p99_us is not None:
                     entrant.p99_us.append(outcome.p99_us)
         return [
@@ -36,7 +37,7 @@ def measure(name: str, rounds: int, seconds: int) -> list[Row]:
                 ],
                 p99_us=median(entrant.p99_us) if entrant.p99_us else None,
                 idle_mb=idle,
-                loaded_mb=entrant.server.resident_mb(),
+                loaded_mb=entrant.loaded_mb,
             )
             for entrant, idle in zip(entrants, idle_mb, strict=True)
         ]

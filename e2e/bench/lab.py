@@ -56,9 +56,14 @@ class Lab:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for process in self._processes:
-            process.kill()
-            process.wait()
+        for process in reversed(self._processes):
+            # A sidecar that is being profiled writes its counts as it exits.
+            process.terminate()
+            try:
+                process.wait(5)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
         self._folder.cleanup()
 
     def file(self, contents: str | bytes, suffix: str = "") -> str:

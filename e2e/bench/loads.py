@@ -57,7 +57,9 @@ def http1(
 
     def load(port: int, seconds: int) -> Outcome:
         flags = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "30s", "-s", script]
-        output = run_load("wrk", *flags, f"http://127.0.0.1:{port}")
+        # A flood gives way to the bystander on its core, whose latency would otherwise be its own wait.
+        nice = ["nice", "-n", "19" if is_refused else "0"]
+        output = run_load(*nice, "wrk", *flags, f"http://127.0.0.1:{port}")
         requests, failed = _number(r"(\d+) requests in", output), _number(r"3xx.*: (\d+)", output)
         as_expected = failed > requests * 0.9 if is_refused else failed == 0
         if not requests or not as_expected or "Socket errors" in output:

@@ -9,7 +9,7 @@ import loads
 import peers
 from lab import LOAD_CORE, Lab, Server
 from loads import Load
-from sidecars import headgate, keyed, many_regexes, signed_tokens
+from sidecars import headgate, keyed, many_regexes, one_of_each_kind, signed_tokens
 
 
 @dataclass
@@ -19,6 +19,7 @@ class Entrant:
     load: Load
     cpu_us: list[float] = field(default_factory=list)
     p99_us: list[float] = field(default_factory=list)
+    loaded_mb: float = 0
 
 
 Scenario = Callable[[Lab], list[Entrant]]
@@ -129,6 +130,8 @@ def policies(lab: Lab) -> list[Entrant]:
     return [
         Entrant("Headgate, one limit", headgate(lab, app, keyed()), load),
         Entrant("Headgate, 200 regex limits", headgate(lab, app, many_regexes(200)), load),
+        Entrant("Headgate, dry run", headgate(lab, app, {**keyed(), "mode": "DryRun"}), load),
+        Entrant("Headgate, 5 limits of 5 kinds", headgate(lab, app, one_of_each_kind()), load),
         Entrant("Headgate, cached JWT", headgate(lab, app, jwt), loads.http1(lab, tokens=tokens)),
     ]
 

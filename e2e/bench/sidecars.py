@@ -23,6 +23,21 @@ def manifest(spec: Spec) -> str:
     return json.dumps({**head, "metadata": {"name": "bench"}, "spec": {"selector": {}, **spec}})
 
 
+def _openssl(*args: str, text: str = "") -> bytes:
+    command = ["openssl", *args]
+    return subprocess.run(command, input=text.encode(), check=True, capture_output=True).stdout
+
+
+def certificates(lab: Lab) -> tuple[str, str, str]:
+    """The files of a CA, and of a certificate and key that serve every sidecar on loopback."""
+    ca_key, key = lab.file(""), lab.file("")
+    new = ["req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
+    ca = lab.file(_openssl(*new, "-keyout", ca_key, "-subj", "/CN=ca"))
+    signed = ["-subj", "/CN=sidecar", "-CA", ca, "-CAkey", ca_key]
+    signed += ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
+    return ca, lab.file(_openssl(*new, "-keyout", key, *signed)), key
+
+
 def headgate(
     lab: Lab, upstream: Server | None, spec: Spec | str, pods: int = 1, core: str = PROXY_CORE
 ) -> Server:
@@ -32,6 +47,7 @@ def headgate(
     """
     policy = spec if isinstance(spec, str) else lab.file(manifest(spec))
     gossip = [f"127.0.0.1:{free_port()}" for _ in range(pods)]
+    ca, certificate, key = certificates(lab)
     servers = []
     for own in gossip:
         port, admin = free_port(), free_port()
@@ -42,7 +58,8 @@ def headgate(
         else:
             flags += ["--envoy", f"127.0.0.1:{port}"]
         if pods > 1:
-            flags += ["--gossip", own, "--peer", ",".join(gossip)]
+            flags += ["--gossip", own, "--peer", ",".join(gossip), "--gossip-roots", ca]
+            flags += ["--gossip-certificate", certificate, "--gossip-key", key]
         process = lab.start(core, admin, os.environ["HEADGATE_SIDECAR"], *flags)
         servers.append(Server(port, process.pids))
     if pods > 1:
@@ -60,23 +77,32 @@ def many_regexes(count: int) -> Spec:
     return {"limits": [spec["limits"][0] for spec in limits]}
 
 
+def one_of_each_kind() -> Spec:
+    """The load meets them all."""
+    limits = [
+        *keyed()["limits"],
+        *keyed(name="window", algorithm="SlidingWindow", per="1m")["limits"],
+        *keyed(name="quota", algorithm="FixedWindow", limit="1G", per="1d")["limits"],
+        *keyed({"from": "ClientIP"}, name="address", algorithm="GCRA", limit="1M")["limits"],
+        {"name": "in-flight", "unit": "Concurrent", "limit": 10_000},
+    ]
+    return {"limits": limits}
+
+
 def signed_tokens(lab: Lab, count: int) -> tuple[Spec, list[str]]:
     """A policy keyed by subject, and RS256 tokens that it accepts."""
-
-    def openssl(*args: str, text: str = "") -> bytes:
-        return subprocess.check_output(["openssl", *args], input=text.encode())
 
     def encode(data: bytes) -> str:
         return base64.urlsafe_b64encode(data).decode().rstrip("=")
 
-    key = lab.file(openssl("genrsa", "2048"))
-    modulus = openssl("rsa", "-in", key, "-noout", "-modulus").decode().split("=")[1]
+    key = lab.file(_openssl("genrsa", "2048"))
+    modulus = _openssl("rsa", "-in", key, "-noout", "-modulus").decode().split("=")[1]
     jwks = {"keys": [{"kty": "RSA", "e": "AQAB", "n": encode(bytes.fromhex(modulus))}]}
     tokens = []
     for number in range(count):
         claims = {"iss": "bench", "aud": "app", "sub": f"user-{number}", "exp": 4_000_000_000}
         signed = ".".join(encode(json.dumps(part).encode()) for part in ({"alg": "RS256"}, claims))
-        tokens.append(f"{signed}.{encode(openssl('dgst', '-sha256', '-sign', key, text=signed))}")
+        tokens.append(f"{signed}.{encode(_openssl('dgst', '-sha256', '-sign', key, text=signed))}")
     spec = keyed({"jwtClaim": "sub"})
     # So that a token that fails to verify fails the run.
     strangers = {"name": "strangers", "match": [{"authenticated": False}], "limit": 0, "per": "1s"}
