@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use h2::{
     Reason, RecvStream, SendStream,
     client::{ResponseFuture, SendRequest},
-    server::SendResponse,
+    server::{Builder, SendResponse},
 };
 use http::{HeaderMap, Request, Response};
 use tokio::{net::TcpStream, sync::mpsc};
@@ -39,7 +39,11 @@ fn open(client: &mut SendRequest<Bytes>, path: &str) -> (ResponseFuture, SendStr
 
 /// The streams of the app's next connection. Dropping the receiver makes the app say goodbye.
 async fn app(rig: &Rig) -> mpsc::UnboundedReceiver<Stream> {
-    let mut connection = h2::server::handshake(rig.app().await.0).await.unwrap();
+    app_with(rig, &Builder::new()).await
+}
+
+async fn app_with(rig: &Rig, settings: &Builder) -> mpsc::UnboundedReceiver<Stream> {
+    let mut connection = settings.handshake(rig.app().await.0).await.unwrap();
     let (streams, receiver) = mpsc::unbounded_channel();
     tokio::spawn(async move {
         loop {
@@ -148,6 +152,29 @@ async fn an_upload_goes_on_after_the_reply_and_the_apps_connection_ends_with_the
     assert_eq!(patiently(request.into_body().data()).await.unwrap().unwrap(), "late");
     drop((client, upload));
     assert!(patiently(app.recv()).await.is_none());
+}
+
+#[tokio::test]
+async fn requests_cancelled_while_the_app_is_full_do_not_pile_up_for_it() {
+    let (rig, mut client) = start().await;
+    let (response, mut upload) = open(&mut client, "/first");
+    let mut app = app_with(&rig, Builder::new().max_concurrent_streams(1)).await;
+    let (_request, mut respond) = next(&mut app).await;
+    let mut download = respond.send_response(Response::new(()), false).unwrap();
+    let _response = patiently(response).await.unwrap();
+    for _ in 0..50 {
+        let _cancelled = open(&mut client, "/cancelled");
+        // Its refusal shows that the sidecar has dealt with the request before it.
+        assert_eq!(patiently(open(&mut client, "/never").0).await.unwrap().status(), 429);
+    }
+    let _last = open(&mut client, "/last");
+    upload.send_data(Bytes::new(), true).unwrap();
+    download.send_data(Bytes::new(), true).unwrap();
+    let mut cancelled = 0;
+    while next(&mut app).await.0.uri().path() != "/last" {
+        cancelled += 1;
+    }
+    assert!(cancelled <= 1, "{cancelled}");
 }
 
 #[tokio::test]

@@ -179,6 +179,7 @@ async fn respond(session: &Arc<Session>, mut request: Request<Incoming>) -> (Res
     let mut response = match served.await {
         Ok(response) => response,
         Err(error) => {
+            app::hang_up(session);
             let response = problem::bad_gateway(session.connection.sidecar, &*error, false);
             return (response, must_read_body || session.connection.destination.ends_with_app);
         }

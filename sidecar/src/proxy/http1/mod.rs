@@ -70,7 +70,6 @@ static AWAKE: AtomicUsize = AtomicUsize::new(0);
 struct Session {
     connection: Connection,
     activity: Mutex<Activity>,
-    /// While awake it refers back to the session, so [`serve`] must end by emptying it.
     app: Mutex<App>,
     turns: Turns,
     has_had_reply: AtomicBool,
@@ -99,8 +98,17 @@ pub(super) async fn serve(
         app: Mutex::new(app.map_or(App::Absent, App::Parked)),
         turns: Turns::new(poll_fn(|cx| Poll::Ready(cx.waker().clone())).await),
     });
+    let _owner = Owner(&session);
     session.run(client, sent).await;
-    app::hang_up(&session);
+}
+
+/// An awake connection to the app refers back to its session, and would keep it for ever.
+struct Owner<'a>(&'a Session);
+
+impl Drop for Owner<'_> {
+    fn drop(&mut self) {
+        app::hang_up(self.0);
+    }
 }
 
 impl Session {

@@ -1,14 +1,14 @@
 //! The connection to the app.
 
-use std::{
-    sync::Arc,
-    task::{Context, Poll, Waker},
-};
+use std::{future::poll_fn, sync::Arc};
 
 use bytes::Bytes;
-use h2::client::{Builder, SendRequest};
-use parking_lot::Mutex;
-use tokio::sync::Notify;
+use h2::{
+    SendStream,
+    client::{Builder, ResponseFuture, SendRequest},
+};
+use http::Request;
+use tokio::sync::{Mutex, Notify};
 
 use super::{CONNECTION_WINDOW, STREAM_WINDOW};
 use crate::{
@@ -22,7 +22,6 @@ const FIRST_STREAMS: usize = 100;
 #[derive(Default)]
 pub(super) struct App {
     sender: Mutex<Option<SendRequest<Bytes>>>,
-    dialling: tokio::sync::Mutex<()>,
     is_leaving: Arc<Notify>,
 }
 
@@ -36,28 +35,36 @@ impl App {
         self.is_leaving.notify_one();
     }
 
-    pub(super) fn hang_up(&self) {
-        *self.sender.lock() = None;
+    pub(super) async fn hang_up(&self) {
+        *self.sender.lock().await = None;
     }
 
-    /// Takes one request, which waits inside h2 if the app has all the streams it wants.
-    pub(super) fn sender(&self) -> Option<SendRequest<Bytes>> {
-        let mut sender = self.sender.lock().clone()?;
-        if let Poll::Ready(Ok(())) = sender.poll_ready(&mut Context::from_waker(Waker::noop())) {
-            return Some(sender);
-        }
-        self.say_leaving();
-        None
-    }
-
-    pub(super) async fn dial(
+    /// Waits until the app has room for another stream. Requests wait on the lock and not inside h2,
+    /// which would still send those that were cancelled meanwhile.
+    pub(super) async fn open(
         &self,
         connection: &Connection,
-    ) -> Result<SendRequest<Bytes>, BoxError> {
-        let _alone = self.dialling.lock().await;
-        if let Some(sender) = self.sender() {
-            return Ok(sender);
+        head: Request<()>,
+        is_all: bool,
+    ) -> Result<(ResponseFuture, SendStream<Bytes>), BoxError> {
+        let mut slot = self.sender.lock().await;
+        if let Some(sender) = &mut *slot
+            && poll_fn(|cx| sender.poll_ready(cx)).await.is_err()
+        {
+            *slot = None;
+            self.say_leaving();
         }
+        let sender = match &mut *slot {
+            Some(sender) => sender,
+            None => slot.insert(Box::pin(self.dial(connection)).await?),
+        };
+        let opened = sender.send_request(head, is_all)?;
+        // A failure shows in the reply.
+        let _ = poll_fn(|cx| sender.poll_ready(cx)).await;
+        Ok(opened)
+    }
+
+    async fn dial(&self, connection: &Connection) -> Result<SendRequest<Bytes>, BoxError> {
         let (sender, link) = Builder::new()
             .enable_push(false)
             .initial_max_send_streams(FIRST_STREAMS)
@@ -71,7 +78,6 @@ impl App {
             let _ = link.await;
             is_leaving.notify_one();
         });
-        *self.sender.lock() = Some(sender.clone());
         Ok(sender)
     }
 }

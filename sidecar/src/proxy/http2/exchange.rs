@@ -65,8 +65,9 @@ impl Exchange<'_> {
         let is_head = request.method() == Method::HEAD;
         let outcome = tokio::select! {
             biased;
-            outcome = self.respond(request) => outcome,
+            // First, so that a request which has been cancelled is not forwarded.
             _ = poll_fn(|cx| client.poll_reset(cx)) => return false,
+            outcome = self.respond(request) => outcome,
         };
         let (mut head, body) = match outcome {
             Ok(response) => response.into_parts(),
@@ -118,14 +119,11 @@ impl Exchange<'_> {
 
     async fn forward(&self, request: Request<Body>) -> Result<Response<Body>, BoxError> {
         let Session { connection, app, .. } = self.session;
-        let mut sender = match app.sender() {
-            Some(sender) => sender,
-            None => Box::pin(app.dial(connection)).await?,
-        };
         let (mut head, body) = request.into_parts();
         connection.add_forwarded_for(&mut head.headers);
         let is_all = body.is_end_stream();
-        let (response, stream) = sender.send_request(Request::from_parts(head, ()), is_all)?;
+        let (response, stream) =
+            app.open(connection, Request::from_parts(head, ()), is_all).await?;
         *self.upload.lock() = (!is_all).then(|| Pump::new(body, stream));
         let (head, stream) = response.await?.into_parts();
         let body = Body::http2(stream, &head.headers);

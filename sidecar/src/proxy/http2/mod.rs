@@ -70,7 +70,7 @@ pub(super) async fn serve(connection: Connection, client: TcpStream, sent: Bytes
         server.graceful_shutdown();
         if Arc::strong_count(&session) == 1 {
             // The client may be slow to close, and a late request dials again.
-            session.app.hang_up();
+            session.app.hang_up().await;
         }
         session.accept(&mut server).await;
     }
