@@ -2,7 +2,7 @@
 
 use super::table::Place;
 use super::{Context, Limit, Notice};
-use crate::group::Routes;
+use crate::group::{Route, Routes};
 use crate::time::{HOUR, MS, SECOND, scale};
 use crate::usage::{LEASE, Rule};
 use crate::{Algorithm, KeyId, Now};
@@ -117,8 +117,16 @@ impl Limit {
         }
         self.table[place].tell(left, now);
         self.notices.push(Notice::Low(key));
-        let keeps_excess = matches!(rule.algorithm, Algorithm::FixedWindow | Algorithm::SlidingLog);
-        let worth_waiting = believed > rule.capacity / 2 || keeps_excess;
+        let worth_waiting = match rule.algorithm {
+            // It never repays an excess, and loses nothing by the wait.
+            Algorithm::FixedWindow => true,
+            // Nor does this repay, but it hovers near empty, where one wait would follow another.
+            // A stand-in's requests have waited already.
+            Algorithm::SlidingLog if self.route(key, cx.routes) == Route::Arbiter => {
+                believed > rule.capacity / 16
+            }
+            _ => believed > rule.capacity / 2,
+        };
         if worth_waiting && self.has_allowance(rule, self.smallest_cost, cx.routes) {
             self.marks.reserves.insert(key, now.mono + REPORTING_TIME);
         }
