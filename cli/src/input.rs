@@ -23,13 +23,10 @@ pub fn open(path: &Path) -> io::Result<Box<dyn Read + Send>> {
     Ok(if is_stdin(path) { Box::new(io::stdin()) } else { Box::new(File::open(path)?) })
 }
 
-/// Stops one byte past the size at which the policy reader refuses a file.
 pub fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
     open(path)
-        .and_then(|file| file.take(manifest::MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read {}", name(path)))?;
-    Ok(bytes)
+        .and_then(manifest::read_capped)
+        .with_context(|| format!("cannot read {}", name(path)))
 }
 
 /// Fails unless the file holds a policy, and all that it holds are valid.

@@ -17,6 +17,7 @@ mod policy;
 mod quantity;
 mod selector;
 mod status;
+pub mod text;
 mod validate;
 
 pub use duration::{Duration, Period};

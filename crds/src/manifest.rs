@@ -13,6 +13,13 @@ use crate::{API_VERSION, Kind, PolicySpec, Problem};
 /// Far above any real file: Kubernetes stores at most 1.5 MiB an object.
 pub const MAX_FILE_BYTES: usize = 64 << 20;
 
+/// Stops one byte past the size at which [`read`] refuses a file.
+pub fn read_capped(file: impl std::io::Read) -> std::io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    std::io::Read::read_to_end(&mut file.take(MAX_FILE_BYTES as u64 + 1), &mut bytes)?;
+    Ok(bytes)
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Manifest {
     pub kind: Kind,

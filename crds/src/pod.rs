@@ -32,6 +32,11 @@ pub const PROBE_PREFIX: &str = "/probe/";
 /// Carries [`PodPlan::probe_token`].
 pub const PROBE_HEADER: &str = "headgate-probe";
 
+/// The name in a pod's gossip certificate.
+pub fn certified_name(pod_uid: &str) -> String {
+    format!("{pod_uid}.pod.headgate")
+}
+
 /// How one pod's traffic reaches its sidecar.
 ///
 /// A plan lives as long as its pod, and operators of other releases read it. So every field has a

@@ -6,17 +6,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Mode, Quantity};
 
-/// The columns of `kubectl get`, as name, type and JSONPath.
-pub const PRINTER_COLUMNS: &[(&str, &str, &str)] = &[
-    ("Mode", "string", ".status.mode"),
-    ("Accepted", "string", ".status.conditions[?(@.type==\"Accepted\")].status"),
-    ("Programmed", "string", ".status.conditions[?(@.type==\"Programmed\")].status"),
-    ("Sidecars", "string", ".status.sidecars"),
-    ("Refused", "integer", ".status.refused"),
-    ("Would-Refuse", "integer", ".status.wouldRefuse"),
-    ("Age", "date", ".metadata.creationTimestamp"),
-];
-
 /// What the policy is doing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

@@ -2,16 +2,13 @@
 
 use std::fmt::Display;
 
+use headgate_crds::text::printable_within;
+
 const MAX_QUOTED_CHARS: usize = 300;
 const MAX_NAMED: usize = 3;
 
-/// Text from a pod, made one printable line of at most `max_chars`.
-pub fn printable(text: &str, max_chars: usize) -> String {
-    text.chars().take(max_chars).map(|c| if c.is_control() { '\u{fffd}' } else { c }).collect()
-}
-
 pub fn short(text: &str) -> String {
-    printable(text, MAX_QUOTED_CHARS)
+    printable_within(text, MAX_QUOTED_CHARS)
 }
 
 /// Names the first few items, and counts the rest.

@@ -23,6 +23,7 @@ mod pod;
 mod problem;
 mod proxy;
 mod read_ahead;
+mod reconfigure;
 mod report;
 mod run;
 mod sidecar;

@@ -11,10 +11,12 @@ use crate::{Sidecar, admission::KeyNotes, config::Policy, link, metrics::Fault};
 
 impl link::Host for &'static Sidecar {
     fn apply(&self, config: control::Config) {
-        for error in Sidecar::apply(self, config) {
+        let compiled = self.compile(config);
+        for error in &compiled.errors {
             self.metrics.fault(Fault::BadConfig);
             tracing::error!(error, "part of the config is refused");
         }
+        self.enforce(compiled);
     }
 
     fn report(&self) -> Report {

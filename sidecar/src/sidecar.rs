@@ -1,20 +1,12 @@
-//! The state that every thread shares, and how config gets into it.
+//! The state that every thread shares.
 
-use std::{
-    collections::BTreeMap,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use arc_swap::ArcSwap;
 use headgate_crds::Port;
-use headgate_proto::control;
-use headgate_rules::Pod;
 
 use crate::{
-    config::{Config, Policy},
+    config::Config,
     drain::Drain,
     egress::Egress,
     metrics::{Fault, Metrics},
@@ -78,61 +70,5 @@ impl Sidecar {
             && self.engine.read(|limiter, _| limiter.is_ready());
         let was_ready = self.has_been_ready.fetch_or(is_ready, Ordering::Relaxed);
         (is_ready || was_ready) && !self.drain.has_begun()
-    }
-
-    /// Puts a config in force, and returns what is wrong with it. A policy that cannot be used
-    /// keeps its last good generation and disturbs no other. Only the control thread calls this.
-    pub fn apply(&self, wanted: control::Config) -> Vec<String> {
-        let old = self.config.load_full();
-        let pod = wanted.pod.unwrap_or_default();
-        let pod = Arc::new(Pod {
-            namespace: pod.namespace,
-            service_account: pod.service_account,
-            labels: pod.labels,
-        });
-        let (mut policies, mut groups, mut refused) = (Vec::new(), Vec::new(), BTreeMap::new());
-        let mut errors = Vec::new();
-        for source in &wanted.policies {
-            let previous = old.policies.iter().find(|policy| policy.uid == source.uid);
-            let policy = match previous
-                .filter(|policy| old.pod == pod && policy.is_made_from(source))
-            {
-                Some(unchanged) => Ok(unchanged.clone()),
-                None => Policy::new(source, pod.clone(), previous.map(Arc::as_ref), &self.settings)
-                    .map(Arc::new)
-                    .inspect(|_| {
-                        tracing::info!(
-                            policy = source.name,
-                            generation = source.generation,
-                            "a policy is in force"
-                        );
-                    }),
-            };
-            let policy = policy.map(Some).unwrap_or_else(|error| {
-                errors.push(format!("policy {}: {error:#}", source.name));
-                refused.insert(source.uid.clone(), format!("{error:#}"));
-                previous.cloned()
-            });
-            if let Some(policy) = policy {
-                groups.push(
-                    policy.group_spec(
-                        source.peers.iter().map(|peer| sync::pod_id(&peer.uid)).collect(),
-                    ),
-                );
-                policies.push(policy);
-            }
-        }
-        let peers = wanted.policies.iter().flat_map(|policy| &policy.peers);
-        if let Err(error) = self.peers.configure(peers, wanted.identity) {
-            errors.push(format!("the gossip certificate cannot be used: {error:#}"));
-        }
-        self.engine.change(|limiter, now| limiter.configure(&groups, now));
-        for source in wanted.policies.iter().filter(|source| !source.checkpoints.is_empty()) {
-            let in_force = policies.iter().filter(|policy| policy.uid == source.uid);
-            in_force.for_each(|policy| self.restore(policy, source));
-        }
-        self.egress.configure(&policies);
-        self.config.store(Arc::new(Config { policies, refused, pod }));
-        errors
     }
 }

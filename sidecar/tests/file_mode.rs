@@ -51,6 +51,16 @@ async fn an_edit_keeps_usage_and_a_bad_one_changes_nothing() {
 }
 
 #[tokio::test]
+async fn a_file_is_refused_whole_for_a_fault_that_validation_lets_by() {
+    let sidecar = Sidecar::before(echo_app().await, &total(5)).await;
+    let jwt = r#"jwt: {issuer: i, audiences: [a], jwks: '{"keys":[{"kty":"RSA"}]}'}"#;
+    let faulty = named_policy("other", &format!("{jwt}, limits: [{{name: a, limit: 9, per: 1s}}]"));
+    sidecar.rewrite(&(total(100) + &faulty)).await;
+    assert!(sidecar.log().contains("the JWKS has no"), "{}", sidecar.log());
+    assert_eq!(admitted(10, sidecar.inbound(), || Call::get("/")).await, 5);
+}
+
+#[tokio::test]
 async fn a_bad_start_names_its_cause() {
     let limit = total(1);
     for (policies, args, cause) in [

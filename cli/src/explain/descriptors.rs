@@ -1,7 +1,6 @@
 //! Judges a call from Envoy.
 
 use headgate_crds::DescriptorEntry;
-use headgate_rules::Coverage;
 
 use super::{
     Candidate,
@@ -44,9 +43,8 @@ pub(super) fn judge(
         let covered = sent.iter().zip(&coverages).find_map(|(sent, coverage)| {
             Some((sent, coverage.limits.iter().find(|(at, _)| *at == position)?.1))
         });
-        let is_replaced = |it: &Coverage| it.replaces.contains(&rule.limit.name.as_str());
         verdicts.push(match covered {
-            Some(_) if coverages.iter().any(is_replaced) => {
+            Some(_) if policy.is_replaced(position, &coverages) => {
                 Verdict::skipped("another limit or unlimited entry of this call replaces it")
             }
             Some((sent, bucket)) => {

@@ -81,10 +81,9 @@ fn ratelimit_charges(config: &Value, call: &[Sent]) -> Vec<Charge<String>> {
 
 fn headgate_charges(policy: &Policy, call: &[Sent]) -> Vec<Charge<u64>> {
     let coverages: Vec<_> = call.iter().map(|sent| policy.cover(sent)).collect();
-    let replaced: Vec<_> = coverages.iter().flat_map(|it| it.replaces.clone()).collect();
     (coverages.iter().flat_map(|it| &it.limits))
+        .filter(|(position, _)| !policy.is_replaced(*position, &coverages))
         .map(|(position, bucket)| (&policy.rules[*position], bucket))
-        .filter(|(rule, _)| !replaced.contains(&rule.limit.name.as_str()))
         .map(|(rule, bucket)| (rule.spec.limit, rule.spec.dry_run, bucket.0))
         .collect()
 }

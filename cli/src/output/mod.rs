@@ -9,7 +9,8 @@ use std::{
 
 use clap::ValueEnum;
 use console::{Term, style, truncate_str};
-use headgate_crds::{Quantity, Unit};
+pub use headgate_crds::text::printable;
+use headgate_crds::{Quantity, Unit, text::is_unprintable};
 use serde::Serialize;
 
 pub use self::table::{Cell, Table};
@@ -52,7 +53,7 @@ pub fn json(value: &impl Serialize) -> anyhow::Result<String> {
     let text = serde_json::to_string_pretty(value)?;
     let escape = |c: char| match c {
         '\n' => c.to_string(),
-        _ if is_unsafe(c) => format!("\\u{:04x}", u32::from(c)),
+        _ if is_unprintable(c) => format!("\\u{:04x}", u32::from(c)),
         _ => c.to_string(),
     };
     Ok(text.chars().map(escape).collect())
@@ -74,17 +75,6 @@ pub fn complain(label: &str, message: &str) {
         let label = style(format!("{label}:")).for_stderr().bold();
         let _ = writeln!(io::stderr(), "{label} {}", printable(line));
     }
-}
-
-/// Text from outside, made safe for a terminal.
-pub fn printable(text: &str) -> String {
-    let escape = |c: char| if is_unsafe(c) { c.escape_default().collect() } else { c.to_string() };
-    text.chars().map(escape).collect()
-}
-
-/// Control characters, and those that break or reorder a line.
-fn is_unsafe(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// A whole number with its thousands marked.
@@ -163,7 +153,7 @@ mod tests {
     fn no_format_lets_a_terminal_escape_through() {
         let hostile = "a\u{1b}[2J\u{9b}2J\u{7f}\r\u{202e}é";
         for shown in [printable(hostile), json(&hostile).unwrap()] {
-            assert!(!shown.contains(is_unsafe) && shown.contains('é'), "{shown}");
+            assert!(!shown.contains(is_unprintable) && shown.contains('é'), "{shown}");
         }
         assert_eq!(serde_json::from_str::<String>(&json(&hostile).unwrap()).unwrap(), hostile);
     }

@@ -2,12 +2,9 @@
 //! log lacks would put every caller in one bucket, so it is left out rather than replayed wrongly.
 
 use headgate_crds::{KeySource, Limit, Match, PolicySpec, Property, Unit};
-use headgate_rules::{Policy, X_FORWARDED_FOR};
+use headgate_rules::{CREDENTIAL_HEADERS, Policy, X_FORWARDED_FOR};
 
 use super::log::{self, Fields, Slot};
-
-/// The headers that a consumer's key may be in.
-const CREDENTIALS: [&str; 3] = ["x-api-key", "authorization", "x-goog-api-key"];
 
 /// Something that any of some slots supplies.
 struct Need {
@@ -115,7 +112,7 @@ fn key_need(source: &KeySource, fields: &mut Fields) -> Option<Need> {
             Need::slots("url", &[log::URL])
         }
         (KeySource { consumer_label: Some(_), .. }, _) | (_, Some(Property::Consumer)) => {
-            Need::headers(&CREDENTIALS, fields)
+            Need::headers(&CREDENTIAL_HEADERS, fields)
         }
         (_, Some(Property::ClientIp)) => Need::slots("client", &[log::CLIENT]),
         (_, Some(Property::Method)) => Need::slots("method", &[log::METHOD]),
@@ -131,7 +128,7 @@ fn match_needs(entry: &Match, fields: &mut Fields) -> Vec<Need> {
     let in_headers: [(bool, &[&str]); 3] = [
         (entry.host.is_some(), &["host"]),
         (!entry.jwt_claims.is_empty(), &["authorization"]),
-        (!entry.consumer_labels.is_empty() || entry.authenticated.is_some(), &CREDENTIALS),
+        (!entry.consumer_labels.is_empty() || entry.authenticated.is_some(), &CREDENTIAL_HEADERS),
     ];
     needs.extend(in_headers.iter().filter(|it| it.0).map(|it| Need::headers(it.1, fields)));
     let in_slots = [

@@ -30,8 +30,7 @@ impl Problem {
 }
 
 fn printable(text: impl fmt::Display) -> String {
-    let escape = |c: char| if c.is_control() { c.escape_default().collect() } else { vec![c] };
-    text.to_string().chars().take(MAX_MESSAGE_CHARS).flat_map(escape).collect()
+    crate::text::printable_within(&text.to_string(), MAX_MESSAGE_CHARS)
 }
 
 /// One or more problems.

@@ -3,7 +3,7 @@
 
 use std::{env, fs, path::Path};
 
-use headgate_crds::{ClusterRateLimitPolicy, PRINTER_COLUMNS, RateLimitPolicy};
+use headgate_crds::{ClusterRateLimitPolicy, RateLimitPolicy};
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
@@ -49,6 +49,17 @@ fn committed_files_follow_the_types() {
 fn yaml(crd: &Value) -> String {
     format!("# {BANNER}\n{}", serde_saphyr::to_string(crd).unwrap())
 }
+
+/// The columns of `kubectl get`, as name, type and JSONPath.
+const PRINTER_COLUMNS: &[(&str, &str, &str)] = &[
+    ("Mode", "string", ".status.mode"),
+    ("Accepted", "string", ".status.conditions[?(@.type==\"Accepted\")].status"),
+    ("Programmed", "string", ".status.conditions[?(@.type==\"Programmed\")].status"),
+    ("Sidecars", "string", ".status.sidecars"),
+    ("Refused", "integer", ".status.refused"),
+    ("Would-Refuse", "integer", ".status.wouldRefuse"),
+    ("Age", "date", ".metadata.creationTimestamp"),
+];
 
 fn definition(mut crd: Value) -> Value {
     let is_namespaced = crd["spec"]["scope"] == "Namespaced";

@@ -20,7 +20,6 @@ pub fn changes<'a>(
     let pod = &new.pod;
     let relabelled = old.is_none_or(|old| old.pod.labels != pod.labels).then(|| {
         Change::Pod(control::Pod {
-            uid: pod.key.uid.to_string(),
             namespace: pod.key.namespace.clone(),
             service_account: pod.service_account.clone(),
             labels: pod.labels.clone(),

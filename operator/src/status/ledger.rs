@@ -6,11 +6,10 @@
 use std::collections::BTreeMap;
 
 use headgate_crds::PolicySpec;
+use headgate_crds::text::printable_within;
 use headgate_proto::control::LimitReport;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-
-use crate::text::printable;
 
 /// More than status shows, so that a key refused a little on many pods can still lead.
 const MAX_KEYS: usize = 16;
@@ -139,7 +138,9 @@ impl From<&LimitReport> for Counts {
             keyless: report.keyless,
             needed_limit: report.needed_limit,
             window: (report.resets_at, report.used),
-            top_keys: top(keys.map(|count| (printable(&count.key, MAX_KEY_CHARS), count.refused))),
+            top_keys: top(
+                keys.map(|count| (printable_within(&count.key, MAX_KEY_CHARS), count.refused))
+            ),
         }
     }
 }

@@ -9,12 +9,13 @@ mod traffic;
 use std::collections::HashMap;
 
 use headgate_crds::PolicyStatus;
+use headgate_crds::text::printable_within;
 use headgate_proto::control::PolicyReport;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
 use crate::index::{Entry, Index, Uid};
-use crate::text::{printable, short};
+use crate::text::short;
 pub use ledger::Ledger;
 pub use pods::is_awaiting_sidecars;
 
@@ -93,7 +94,7 @@ pub fn status(facts: &Facts, previous: &PolicyStatus) -> PolicyStatus {
             type_: name.into(),
             status: status.into(),
             reason: reason.into(),
-            message: printable(&message, MAX_MESSAGE_CHARS),
+            message: printable_within(&message, MAX_MESSAGE_CHARS),
             observed_generation: Some(generation),
             last_transition_time: old
                 .map_or(Time(facts.now), |old| old.last_transition_time.clone()),

@@ -88,7 +88,7 @@ impl Trust {
 
     /// A fresh key and certificate for gossip.
     pub fn identity(&self, pod_uid: &str) -> Result<Identity, Error> {
-        let names = vec![format!("{pod_uid}.pod.headgate")];
+        let names = vec![headgate_crds::pod::certified_name(pod_uid)];
         let now = Timestamp::now().as_second();
         let leaf = keyring::issue(&self.issuer, names, now, self.certificate_lifetime)?;
         Ok(Identity {

@@ -98,12 +98,3 @@ pub(crate) enum Standing {
     /// A dry-run limit's verdict was still out when the receipt was written.
     OnTrial(Ticket),
 }
-
-/// What a provider said about its own limit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lower {
-    /// At most this much is left.
-    Remaining(u64),
-    /// Nothing passes for this long, up to a day.
-    Pause(Duration),
-}

@@ -28,7 +28,7 @@ pub mod wire {
     include!(concat!(env!("OUT_DIR"), "/headgate.gossip.v1.rs"));
 }
 
-pub use decision::{Charge, Decision, Lower, Reading, Readings, Receipt, Refusal, Ticket, Verdict};
+pub use decision::{Charge, Decision, Reading, Readings, Receipt, Refusal, Ticket, Verdict};
 pub use limit::{Checkpoint, SavedKey};
 pub use limiter::Limiter;
 pub use spec::*;

@@ -7,9 +7,6 @@ use crate::{KeyId, PodId};
 /// One limit on this pod, since its revision last changed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LimitStats {
-    pub revision: u64,
-    /// When counting began, in nanoseconds since the Unix epoch.
-    pub since: u64,
     /// Admitted requests that this limit passed.
     pub allowed: u64,
     pub refused: u64,

@@ -6,8 +6,13 @@ use aws_lc_rs::digest::{SHA256, digest};
 use headgate_crds::Consumer;
 use http::{HeaderMap, HeaderName, header::AUTHORIZATION};
 
-static KEY_HEADERS: [HeaderName; 2] =
-    [HeaderName::from_static("x-api-key"), HeaderName::from_static("x-goog-api-key")];
+/// The headers that a consumer's key may be in. The last has a scheme before it.
+pub const CREDENTIAL_HEADERS: [&str; 3] = ["x-api-key", "x-goog-api-key", "authorization"];
+
+static KEY_HEADERS: [HeaderName; 2] = [
+    HeaderName::from_static(CREDENTIAL_HEADERS[0]),
+    HeaderName::from_static(CREDENTIAL_HEADERS[1]),
+];
 
 /// The position of each key's consumer in the spec, by the key's SHA-256.
 pub(crate) struct Consumers(HashMap<Vec<u8>, usize>);

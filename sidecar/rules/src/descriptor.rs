@@ -73,6 +73,12 @@ impl Policy {
         coverage
     }
 
+    /// Whether some descriptor of a call has it skip the rule at `position`.
+    pub fn is_replaced(&self, position: usize, call: &[Coverage<'_>]) -> bool {
+        let name = self.rules[position].limit.name.as_str();
+        call.iter().any(|coverage| coverage.replaces.contains(&name))
+    }
+
     /// The bucket of all a descriptor's keys and values.
     pub fn bucket_of_descriptor(&self, sent: &DescriptorEntries<'_>) -> KeyId {
         bucket(sent.iter().flat_map(|(key, value)| [*key, *value]), &self.secret)

@@ -16,7 +16,7 @@ mod request;
 mod rule;
 
 pub use client::X_FORWARDED_FOR;
-pub use consumers::bearer_tokens;
+pub use consumers::{CREDENTIAL_HEADERS, bearer_tokens};
 pub use descriptor::{Coverage, DescriptorEntries};
 pub use fingerprint::{SHARED_KEY, Secret, show as show_key};
 pub use key::Buckets;

@@ -1,17 +1,12 @@
 //! Attempts by target and retries by route, for Prometheus.
 
-use std::{
-    fmt,
-    sync::{
-        Once,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use http::StatusCode;
-use prometheus_client::{collector::Collector, encoding::DescriptorEncoder};
+use prometheus_client::metrics::MetricType::Counter;
 
-use crate::{Sidecar, meter::encode_counter, metrics::Labels};
+use super::Egress;
+use crate::metrics::{Labels, Metric};
 
 const OUTCOMES: [&str; 4] = ["answered", "limited", "failed", "unreachable"];
 const RETRY_OUTCOMES: [&str; 2] = ["sent", "over_budget"];
@@ -31,25 +26,10 @@ impl Outcomes {
     }
 }
 
-pub(super) fn register(sidecar: &'static Sidecar) {
-    static REGISTERED: Once = Once::new();
-    REGISTERED.call_once(|| {
-        sidecar.metrics.registry.lock().register_collector(Box::new(Scrape(sidecar)))
-    });
-}
-
-struct Scrape(&'static Sidecar);
-
-impl fmt::Debug for Scrape {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("egress counts")
-    }
-}
-
-impl Collector for Scrape {
-    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+impl Egress {
+    pub fn metrics(&self) -> [Metric; 2] {
         let (mut attempts, mut retries) = (Vec::new(), Vec::new());
-        for route in self.0.egress.routes.load().values() {
+        for route in self.routes.load().values() {
             let labels = vec![("egress", route.name.clone())];
             retries.extend(series(&labels, &RETRY_OUTCOMES, &route.retry_counts[..]));
             for target in &route.targets {
@@ -57,8 +37,10 @@ impl Collector for Scrape {
                 attempts.extend(series(&labels, &OUTCOMES, &target.outcomes.0));
             }
         }
-        encode_counter(&mut encoder, "egress_attempts", "Calls sent to each target", attempts)?;
-        encode_counter(&mut encoder, "egress_retries", "Retries of failed calls", retries)
+        [
+            ("egress_attempts", "Calls sent to each target", Counter, attempts),
+            ("egress_retries", "Retries of failed calls", Counter, retries),
+        ]
     }
 }
 

@@ -1,16 +1,9 @@
 //! Keeps each credential with the one host that it is for.
 
-use std::collections::BTreeMap;
-
-use anyhow::{Context, anyhow};
-use base64::{Engine, engine::general_purpose::STANDARD};
-use headgate_crds::{
-    Credential, HOST_ANNOTATION, SecretRef,
-    manifest::{Manifest, read_documents},
-};
+use anyhow::Context;
+use headgate_crds::Credential;
 use http::{HeaderMap, HeaderName, HeaderValue, header::AUTHORIZATION};
 use percent_encoding::percent_decode_str;
-use serde_json::Value;
 
 const GOOGLE_KEY: &str = "x-goog-api-key";
 
@@ -83,45 +76,4 @@ fn remove_parameters(query: &mut Option<String>, names: &[&str]) {
     let kept =
         query.as_ref().map(|all| all.split('&').filter(is_kept).collect::<Vec<_>>().join("&"));
     *query = kept.filter(|kept| !kept.is_empty());
-}
-
-/// Without an operator, the Secrets that a policy's targets name stand in the same file.
-pub fn credentials_in_file(
-    policy: &Manifest,
-    file: &[u8],
-) -> anyhow::Result<BTreeMap<String, String>> {
-    let targets = policy.spec.egress.iter().flat_map(|egress| &egress.targets);
-    let wanted: Vec<_> =
-        targets.filter_map(|target| Some((target, target.credential.as_ref()?))).collect();
-    if wanted.is_empty() {
-        return Ok(BTreeMap::new());
-    }
-    let documents = read_documents::<Value>(file).map_err(|finding| anyhow!("{finding}"))?;
-    let objects = documents.iter().flat_map(|document| {
-        document["items"].as_array().map_or(std::slice::from_ref(document), Vec::as_slice)
-    });
-    let credentials = wanted.into_iter().map(|(target, credential)| {
-        let SecretRef { name, key, namespace } = &credential.secret_ref;
-        let namespace = namespace.as_deref().or(policy.namespace.as_deref()).unwrap_or("default");
-        let secret = objects.clone().find(|object| {
-            let metadata = &object["metadata"];
-            object["kind"] == "Secret"
-                && metadata["name"] == **name
-                && metadata["namespace"].as_str().unwrap_or("default") == namespace
-        });
-        let entry = secret.and_then(|secret| match secret["stringData"][key].as_str() {
-            Some(text) => Some(text.into()),
-            None => Some(STANDARD.decode(secret["data"][key].as_str()?.trim()).unwrap_or_default()),
-        });
-        let host =
-            secret.and_then(|secret| secret["metadata"]["annotations"][HOST_ANNOTATION].as_str());
-        let found = host.map(|host| (host, entry.as_deref()));
-        match target.read_credential(&format!("{namespace}/{name}"), key, found) {
-            Ok(value) => Ok((target.name.clone(), value)),
-            Err(problem) => {
-                Err(anyhow!("policy {}: target {}: {problem}", policy.name, target.name))
-            }
-        }
-    });
-    credentials.collect()
 }

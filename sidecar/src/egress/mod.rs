@@ -29,8 +29,8 @@ use hyper_util::{
 use percent_encoding::percent_decode_str;
 use tokio::net::TcpStream;
 
+pub use self::pauses::internal_limits;
 use self::route::Route;
-pub use self::{credentials::credentials_in_file, pauses::internal_limits};
 use crate::{Sidecar, body::Body, config::Policy, problem};
 
 /// The egress routes in force, by name.
@@ -58,7 +58,6 @@ impl Egress {
 
 /// Serves one connection from the app.
 pub async fn serve(sidecar: &'static Sidecar, app: TcpStream, peer: SocketAddr) {
-    counts::register(sidecar);
     let service = service_fn(move |request| async move {
         Ok::<_, Infallible>(exchange(sidecar, peer.ip(), request).await)
     });

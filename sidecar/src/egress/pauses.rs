@@ -9,7 +9,7 @@ use std::{
 };
 
 use headgate_crds::{self as crds, Limit, Period, PolicySpec, Quantity, stable_hash};
-use headgate_limiter::{KeyId, LimitId, Lower};
+use headgate_limiter::{KeyId, LimitId};
 use headgate_llm::{
     Estimate, Unit,
     provider::{Headroom, gauges},
@@ -115,8 +115,8 @@ impl<'a> Pauses<'a> {
 
     fn pause_key(&self, key: KeyId, wait: Duration) {
         if let Some(limit) = self.limit.filter(|_| !wait.is_zero()) {
-            let pause = Lower::Pause(wait.min(LONGEST_PAUSE));
-            self.sidecar.engine.change(|limiter, now| limiter.lower(limit, key, pause, now));
+            let wait = wait.min(LONGEST_PAUSE);
+            self.sidecar.engine.change(|limiter, now| limiter.pause(limit, key, wait, now));
         }
     }
 }

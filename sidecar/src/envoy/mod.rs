@@ -141,11 +141,7 @@ fn gather(
 ) {
     let cover = |descriptor| with_pairs(descriptor, |sent| policy.cover(sent));
     let coverages: SmallVec<[_; 4]> = call.descriptors.iter().map(cover).collect();
-    let is_replaced = |position: usize| {
-        coverages
-            .iter()
-            .any(|coverage| coverage.replaces.contains(&policy.rules[position].limit.name.as_str()))
-    };
+    let is_replaced = |position| policy.is_replaced(position, &coverages);
     for (index, (descriptor, coverage)) in call.descriptors.iter().zip(&coverages).enumerate() {
         let hits = descriptor.hits_addend.map_or(call.hits_addend.max(1).into(), |hits| hits.value);
         let buckets = if descriptor.is_negative_hits { &mut *refunds } else { &mut *charges };

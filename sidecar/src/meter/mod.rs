@@ -19,7 +19,7 @@ pub use self::{
     errors::{Caller, refuse},
     intake::{Context, intake},
     tab::Tab,
-    totals::encode_counter,
+    totals::metrics,
 };
 use crate::{
     admission::{Admission, Call, Permit, Refusal},

@@ -1,25 +1,20 @@
 //! Tokens and spend by policy, for Prometheus.
 
-use std::{collections::BTreeMap, fmt, sync::Once};
+use std::collections::BTreeMap;
 
 use headgate_crds::BILLION;
 use headgate_limiter::GroupId;
 use headgate_llm::{Outcome, Unit};
 use parking_lot::Mutex;
-use prometheus_client::{
-    collector::Collector,
-    encoding::{DescriptorEncoder, EncodeMetric},
-    metrics::{MetricType, counter::ConstCounter},
-};
+use prometheus_client::metrics::MetricType::Counter;
 
 use super::charges::Charges;
-use crate::{Sidecar, metrics::Labels};
+use crate::{Sidecar, metrics::Metric};
 
 const TOKEN_KINDS: [&str; 4] = ["input", "cached_input", "cache_write", "output"];
 const UNKNOWN_KINDS: [&str; 3] = ["request", "model", "usage"];
 
 static TOTALS: Mutex<BTreeMap<GroupId, Totals>> = Mutex::new(BTreeMap::new());
-static REGISTERED: Once = Once::new();
 
 #[derive(Clone, Copy, Default)]
 struct Totals {
@@ -29,11 +24,8 @@ struct Totals {
     unknown: [u64; UNKNOWN_KINDS.len()],
 }
 
-pub(super) fn record(sidecar: &'static Sidecar, charges: &Charges, outcome: Outcome) {
+pub(super) fn record(sidecar: &Sidecar, charges: &Charges, outcome: Outcome) {
     for account in &charges.accounts {
-        REGISTERED.call_once(|| {
-            sidecar.metrics.registry.lock().register_collector(Box::new(Scrape(sidecar)));
-        });
         let mut all = TOTALS.lock();
         if !all.contains_key(&account.policy) {
             let config = sidecar.config.load();
@@ -56,42 +48,21 @@ fn add<const N: usize>(totals: &mut [u64; N], amounts: [u64; N]) {
     totals.iter_mut().zip(amounts).for_each(|(total, more)| *total = total.saturating_add(more));
 }
 
-struct Scrape(&'static Sidecar);
-
-impl fmt::Debug for Scrape {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("LLM totals")
+pub fn metrics(sidecar: &Sidecar) -> [Metric; 3] {
+    let (config, all) = (sidecar.config.load(), TOTALS.lock().clone());
+    let (mut tokens, mut spend, mut unknown) = (Vec::new(), Vec::new(), Vec::new());
+    for policy in &config.policies {
+        let Some(totals) = all.get(&policy.group) else { continue };
+        let by_kind = |(kind, total): (&str, u64)| {
+            ([policy.metric_labels(), vec![("kind", kind.into())]].concat(), total as f64)
+        };
+        tokens.extend(TOKEN_KINDS.into_iter().zip(totals.tokens).map(by_kind));
+        unknown.extend(UNKNOWN_KINDS.into_iter().zip(totals.unknown).map(by_kind));
+        spend.push((policy.metric_labels(), totals.spend as f64 / BILLION as f64));
     }
-}
-
-impl Collector for Scrape {
-    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let (config, all) = (self.0.config.load(), TOTALS.lock().clone());
-        let (mut tokens, mut spend, mut unknown) = (Vec::new(), Vec::new(), Vec::new());
-        for policy in &config.policies {
-            let Some(totals) = all.get(&policy.group) else { continue };
-            let by_kind = |(kind, total): (&str, u64)| {
-                ([policy.metric_labels(), vec![("kind", kind.into())]].concat(), total as f64)
-            };
-            tokens.extend(TOKEN_KINDS.into_iter().zip(totals.tokens).map(by_kind));
-            unknown.extend(UNKNOWN_KINDS.into_iter().zip(totals.unknown).map(by_kind));
-            spend.push((policy.metric_labels(), totals.spend as f64 / BILLION as f64));
-        }
-        encode_counter(&mut encoder, "llm_tokens", "Tokens that LLM calls used", tokens)?;
-        encode_counter(&mut encoder, "llm_spend", "What LLM calls cost, at llm.prices", spend)?;
-        let help = "LLM calls whose request, price or usage was not known";
-        encode_counter(&mut encoder, "llm_unknown", help, unknown)
-    }
-}
-
-pub fn encode_counter(
-    encoder: &mut DescriptorEncoder,
-    name: &str,
-    help: &str,
-    series: Vec<(Labels, f64)>,
-) -> fmt::Result {
-    let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
-    series.iter().try_for_each(|(labels, value)| {
-        ConstCounter::new(*value).encode(family.encode_family(labels)?)
-    })
+    [
+        ("llm_tokens", "Tokens that LLM calls used", Counter, tokens),
+        ("llm_spend", "What LLM calls cost, at llm.prices", Counter, spend),
+        ("llm_unknown", "LLM calls whose request, price or usage was not known", Counter, unknown),
+    ]
 }

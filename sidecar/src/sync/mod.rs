@@ -11,7 +11,10 @@ use std::{net::SocketAddr, time::Duration};
 use anyhow::Context;
 use headgate_limiter::PodId;
 
-pub use self::{engine::Engine, peers::Peers};
+pub use self::{
+    engine::Engine,
+    peers::{Peers, Tls},
+};
 use crate::{Sidecar, workers};
 
 mod proto {

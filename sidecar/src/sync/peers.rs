@@ -31,30 +31,31 @@ pub(super) struct Peer {
     pub(super) address: Option<SocketAddr>,
 }
 
-pub(super) struct Tls {
+pub struct Tls {
     source: control::Identity,
     pub(super) client: Arc<ClientConfig>,
     pub(super) server: Arc<ServerConfig>,
 }
 
 impl Peers {
-    /// Links that are open keep the certificate they began with. An unusable one changes nothing.
+    /// Links that are open keep the certificate they began with.
     pub fn configure<'a>(
         &self,
         peers: impl Iterator<Item = &'a control::Peer>,
-        identity: Option<control::Identity>,
-    ) -> anyhow::Result<()> {
+        new_tls: Option<Tls>,
+    ) {
         let entry = |peer: &control::Peer| {
             (pod_id(&peer.uid), Peer { name: peer.uid.clone(), address: peer.address.parse().ok() })
         };
         self.known.store(Arc::new(peers.map(entry).collect()));
         self.changed.notify_waiters();
-        if let Some(identity) = identity
-            .filter(|identity| self.tls.load().as_ref().is_none_or(|tls| tls.source != *identity))
-        {
-            self.tls.store(Some(Arc::new(Tls::new(identity)?)));
+        if let Some(tls) = new_tls {
+            self.tls.store(Some(Arc::new(tls)));
         }
-        Ok(())
+    }
+
+    pub fn is_known_by(&self, identity: &control::Identity) -> bool {
+        self.tls.load().as_ref().is_some_and(|tls| tls.source == *identity)
     }
 
     pub fn name(&self, peer: PodId) -> Option<String> {
@@ -78,7 +79,7 @@ impl Peers {
 }
 
 impl Tls {
-    fn new(source: control::Identity) -> anyhow::Result<Self> {
+    pub fn new(source: control::Identity) -> anyhow::Result<Self> {
         let roots = https::roots(&source.roots).context("the roots")?;
         let chain: Vec<_> = CertificateDer::pem_slice_iter(source.certificate.as_bytes())
             .collect::<Result<_, _>>()?;
@@ -106,6 +107,6 @@ impl Tls {
 pub(super) fn certified_name(peer: &str) -> anyhow::Result<ServerName<'static>> {
     match peer.parse::<SocketAddr>() {
         Ok(address) => Ok(address.ip().into()),
-        Err(_) => Ok(format!("{peer}.pod.headgate").try_into()?),
+        Err(_) => Ok(headgate_crds::pod::certified_name(peer).try_into()?),
     }
 }

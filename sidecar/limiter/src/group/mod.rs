@@ -94,7 +94,7 @@ impl Group {
         for spec in &spec.limits {
             let kept = old.iter().position(|limit| limit.continues_as(spec));
             let mut limit = kept.map_or_else(
-                || Limit::new(spec, mix(self.boot, spec.id.0), now),
+                || Limit::new(spec, mix(self.boot, spec.id.0)),
                 |at| old.swap_remove(at),
             );
             // What it had listed may now have another route.

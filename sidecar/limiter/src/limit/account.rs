@@ -8,7 +8,7 @@ use crate::hash::{Map, Seed, Set, prune};
 use crate::output::{Event, Output};
 use crate::time::{NEVER, ROUND};
 use crate::usage::{Rule, Usage};
-use crate::{Charge, KeyId, Lower, Now, Ticket};
+use crate::{Charge, KeyId, Now, Ticket};
 
 pub(crate) struct Accounts {
     pub(super) by_key: Map<KeyId, Account>,
@@ -25,7 +25,6 @@ pub(crate) struct Accounts {
 #[derive(Default)]
 pub(super) struct Account {
     pub unsent: Spends,
-    pub at_most: Option<u64>,
     pub paused: bool,
     /// The slots held must be reported, changed or not.
     pub recount: bool,
@@ -58,7 +57,7 @@ pub(super) struct Open {
 
 impl Account {
     pub(super) fn has_news(&self) -> bool {
-        !self.unsent.is_empty() || self.at_most.is_some() || self.paused || self.recount
+        !self.unsent.is_empty() || self.paused || self.recount
     }
 
     pub(super) fn release_queued(&mut self, out: &mut Output) {
@@ -136,14 +135,9 @@ impl Accounts {
         cx.out.wake_at(self.round_at);
     }
 
-    pub(super) fn pass_on(&mut self, key: KeyId, lower: Lower, cx: &mut Context) {
+    pub(super) fn pass_on_pause(&mut self, key: KeyId, cx: &mut Context) {
         self.update(key, cx, |account| {
-            match lower {
-                Lower::Remaining(most) => {
-                    account.at_most = Some(account.at_most.unwrap_or(most).min(most))
-                }
-                Lower::Pause(_) => account.paused = true,
-            }
+            account.paused = true;
             Listed::Urgent
         });
     }

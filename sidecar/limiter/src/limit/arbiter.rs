@@ -10,7 +10,7 @@ use crate::output::Event;
 use crate::time::{DAY, ROUND, SECOND};
 use crate::usage::{Rule, Usage};
 use crate::wire::{self, ruling::Kind};
-use crate::{Algorithm, KeyId, Lower, Now, PodId};
+use crate::{Algorithm, KeyId, Now, PodId};
 
 /// News that cannot wait for a pod to ask.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -132,13 +132,8 @@ impl Limit {
         {
             self.raise_to(place, &rule, floor, sent, cx);
         }
-        let pause = sent.mono + question.pause;
-        let pause = (pause > now.mono && question.pause > 0)
-            .then(|| std::time::Duration::from_nanos(now.until(pause)));
-        for lower in
-            question.at_most.map(Lower::Remaining).into_iter().chain(pause.map(Lower::Pause))
-        {
-            self.lower(key, lower, cx);
+        if question.pause > now.since(sent.mono) {
+            self.pause(key, sent.mono + question.pause, cx);
         }
         self.announce_if_low(place, &rule, cx);
         let mut answer = wire::Answer { id: question.id, ..Default::default() };

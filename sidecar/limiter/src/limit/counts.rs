@@ -13,7 +13,6 @@ const REPORTED: usize = 10;
 
 #[derive(Default)]
 pub(crate) struct Counts {
-    since: u64,
     pub allowed: u64,
     refused: u64,
     would_refuse: u64,
@@ -25,12 +24,12 @@ pub(crate) struct Counts {
 }
 
 impl Counts {
-    pub fn new(now: Now) -> Self {
-        Self { since: now.wall, most_refused: Vec::with_capacity(TRACKED), ..Self::default() }
+    pub fn new() -> Self {
+        Self { most_refused: Vec::with_capacity(TRACKED), ..Self::default() }
     }
 
-    pub fn restart(&mut self, now: Now) {
-        *self = Self { fullest: self.fullest, ..Self::new(now) };
+    pub fn restart(&mut self) {
+        *self = Self { fullest: self.fullest, ..Self::new() };
     }
 
     pub fn refuse(&mut self, key: KeyId, dry_run: bool) {
@@ -77,8 +76,6 @@ impl Limit {
         let overridden = counts.fullest.is_some_and(|key| self.overrides.contains_key(&key));
         let used_so_far = budget.filter(|_| !overridden).map_or(0, |budget| budget.used);
         LimitStats {
-            revision: self.spec.revision,
-            since: counts.since,
             allowed: counts.allowed,
             refused: counts.refused,
             would_refuse: counts.would_refuse,

@@ -6,9 +6,9 @@ use super::judge::Ask;
 use super::table::Place;
 use super::{Context, Limit, Notice, Ruling, Spend};
 use crate::group::{Fraction, Route, Routes};
-use crate::time::{DAY, ROUND, SECOND, nanos};
+use crate::time::{DAY, ROUND, SECOND};
 use crate::usage::{Rule, Usage};
-use crate::{Algorithm, Charge, KeyId, Lower, Now, Reading, Refusal, WhenIsolated};
+use crate::{Algorithm, Charge, KeyId, Now, Reading, Refusal, WhenIsolated};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
@@ -181,23 +181,14 @@ impl Limit {
         self.record(place, &rule, Some(spend), cx);
     }
 
-    pub fn lower(&mut self, key: KeyId, lower: Lower, cx: &mut Context) {
+    pub fn pause(&mut self, key: KeyId, until: u64, cx: &mut Context) {
         let (place, rule) = self.open(key, cx);
-        let (usage, now) = (&mut self.table[place].usage, cx.now);
-        match lower {
-            Lower::Remaining(_) if rule.algorithm == Algorithm::Concurrent => return,
-            Lower::Remaining(most) => {
-                usage.charge(&rule, usage.left(&rule, now).saturating_sub(most), now, now);
-            }
-            Lower::Pause(time) => {
-                self.marks.block(key, now.mono + nanos(time).min(DAY));
-                if self.arbitrates(key, cx.routes) {
-                    self.notices.push(Notice::Paused(key));
-                }
-            }
+        self.marks.block(key, until);
+        if self.arbitrates(key, cx.routes) {
+            self.notices.push(Notice::Paused(key));
         }
         if !matches!(self.route(key, cx.routes), Route::Alone | Route::Arbiter) {
-            self.accounts.pass_on(key, lower, cx);
+            self.accounts.pass_on_pause(key, cx);
         }
         self.record(place, &rule, None, cx);
     }

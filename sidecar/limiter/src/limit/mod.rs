@@ -65,7 +65,7 @@ pub(crate) struct Limit {
 }
 
 impl Limit {
-    pub fn new(spec: &LimitSpec, seed: u64, now: Now) -> Self {
+    pub fn new(spec: &LimitSpec, seed: u64) -> Self {
         let hasher = Seed::with_seed(seed);
         let mut limit = Self {
             spec: spec.clone(),
@@ -78,7 +78,7 @@ impl Limit {
             changed: Set::with_hasher(hasher.clone()),
             notices: Vec::new(),
             advances: Vec::new(),
-            counts: Counts::new(now),
+            counts: Counts::new(),
             demand: Demand::new(&hasher),
             smallest_cost: u64::MAX,
             has_refunds: false,
@@ -101,7 +101,7 @@ impl Limit {
             return;
         }
         if spec.revision != self.spec.revision {
-            self.counts.restart(now);
+            self.counts.restart();
             self.demand.restart();
         }
         let rules = |limit: &Self| -> Vec<Rule> {

@@ -66,7 +66,6 @@ impl Limit {
                 .map(|one| wire::Ask { cost: one.cost, patience: one.patience })
                 .collect(),
             held: if let Usage::Slots(slots) = usage { slots.mine } else { 0 },
-            at_most: account.at_most.take(),
             pause: if mem::take(&mut account.paused) {
                 self.marks.blocked_for(key, now)
             } else {
@@ -100,7 +99,7 @@ impl Limit {
         account.release_queued(cx.out);
         let threshold = self.urgent_above(place, rule, cx);
         self.accounts.update(key, cx, |account| {
-            let pressing = account.at_most.is_some() || account.paused || account.recount;
+            let pressing = account.paused || account.recount;
             let urgent = pressing || account.unsent.volume() > threshold;
             if urgent { Listed::Urgent } else { Listed::NextRound }
         });

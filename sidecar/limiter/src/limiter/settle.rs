@@ -1,9 +1,12 @@
 //! Changing a charge after the fact.
 
+use std::time::Duration;
+
 use super::Limiter;
 use crate::decision::Standing;
 use crate::limit::Spend;
-use crate::{Charge, KeyId, LimitId, Lower, MAX_AMOUNT, Now, Reading, Receipt};
+use crate::time::{DAY, nanos};
+use crate::{Charge, KeyId, LimitId, MAX_AMOUNT, Now, Reading, Receipt};
 
 impl Receipt {
     /// More is charged now. Less goes back to where the charge was made.
@@ -66,11 +69,11 @@ impl Limiter {
         reading
     }
 
-    /// Lowers what is left of a key, on every pod.
-    pub fn lower(&mut self, limit: LimitId, key: KeyId, lower: Lower, now: Now) {
+    /// Lets nothing pass on a key for `time`, up to a day, on every pod.
+    pub fn pause(&mut self, limit: LimitId, key: KeyId, time: Duration, now: Now) {
         let now = self.clock(now);
         if let Some((limit, mut cx)) = self.limit_mut(limit, now) {
-            limit.lower(key, lower, &mut cx);
+            limit.pause(key, now.mono + nanos(time).min(DAY), &mut cx);
         }
     }
 }

@@ -190,26 +190,13 @@ fn a_block_holds_on_every_pod_and_retries_do_not_extend_it() {
 #[test]
 fn a_pause_reaches_pods_that_never_used_the_key() {
     alone_and_shared(&[bucket(1_000_000, SECOND)], |world| {
-        world.on(0, |limiter, now| {
-            limiter.lower(LIMIT, KEY, Lower::Pause(Duration::from_secs(5)), now)
-        });
+        world.on(0, |limiter, now| limiter.pause(LIMIT, KEY, Duration::from_secs(5), now));
         world.run(5 * MS);
         let left = world.on(world.last(), |limiter, now| limiter.paused_for(LIMIT, KEY, now));
         assert!(left.is_some_and(|left| left.as_millis().abs_diff(4995) < 5), "{left:?}");
         assert_eq!(world.at_once(9, &[charge(1)]), 0);
         world.run(5 * SECOND);
         assert_eq!(world.at_once(9, &[charge(1)]), 9);
-    });
-}
-
-#[test]
-fn a_providers_remaining_quota_lowers_but_never_raises() {
-    alone_and_shared(&[bucket(1000, DAY)], |world| {
-        for most in [5, 500] {
-            world.on(0, |limiter, now| limiter.lower(LIMIT, KEY, Lower::Remaining(most), now));
-            world.run(5 * MS);
-        }
-        assert_eq!(world.in_turn(20, &[charge(1)]), 5);
     });
 }
 

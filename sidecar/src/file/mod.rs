@@ -1,8 +1,9 @@
 //! Config from a file, in place of an operator.
 
+mod secrets;
+
 use std::{
     fs::File,
-    io::Read,
     net::SocketAddr,
     path::{Path, PathBuf},
     time::Duration,
@@ -98,11 +99,7 @@ impl PolicyFile {
     }
 
     fn read(&self) -> anyhow::Result<Vec<Vec<u8>>> {
-        let read = |path: &Path| {
-            let mut bytes = Vec::new();
-            File::open(path)?.take(manifest::MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-            std::io::Result::Ok(bytes)
-        };
+        let read = |path: &Path| File::open(path).and_then(manifest::read_capped);
         self.paths
             .iter()
             .map(|path| read(path).with_context(|| format!("cannot read {}", path.display())))
@@ -131,8 +128,10 @@ impl PolicyFile {
             service_account: "default".into(),
             ..Default::default()
         };
-        let errors = sidecar.apply(control::Config { policies, identity, pod: Some(pod) });
+        let compiled = sidecar.compile(control::Config { policies, identity, pod: Some(pod) });
+        let errors = &compiled.errors;
         ensure!(errors.is_empty(), "{}: {}", self.paths[0].display(), errors.join("; "));
+        sidecar.enforce(compiled);
         Ok(())
     }
 
@@ -158,7 +157,7 @@ impl PolicyFile {
             generation: self.generation,
             spec: serde_json::to_string(&manifest.spec)?,
             peers: self.gossip.iter().chain(&self.peers).map(peer).collect(),
-            credentials: crate::egress::credentials_in_file(manifest, &self.contents[0])?,
+            credentials: secrets::credentials(manifest, &self.contents[0])?,
             ..Default::default()
         })
     }

@@ -1,111 +1,21 @@
-//! Prometheus metrics. Labels come from config and fixed sets, never from requests.
-//!
-//! The limiter counts decisions itself, so they are read from it at each scrape and cost a
+//! The metrics that are read at each scrape from those who count them anyway, and so cost a
 //! request nothing.
 
 use std::{fmt, time::Duration};
 
 use headgate_limiter::{GroupHealth, LimitSpec, LimitStats, Period};
-use parking_lot::Mutex;
 use prometheus_client::{
     collector::Collector,
     encoding::{DescriptorEncoder, EncodeMetric},
-    metrics::{
-        MetricType,
-        counter::{ConstCounter, Counter},
-        family::Family,
-        gauge::{ConstGauge, Gauge},
-    },
+    metrics::{MetricType, counter::ConstCounter, gauge::ConstGauge},
     registry::Registry,
 };
 
-use crate::{Sidecar, config::Policy};
-
-pub type Labels = Vec<(&'static str, String)>;
+use super::{Labels, Metric};
+use crate::{Sidecar, meter};
 
 /// A shorter window fills and empties between scrapes.
 const SHORTEST_BUDGET: Duration = Duration::from_hours(1);
-
-#[derive(Clone, Copy)]
-pub enum Fault {
-    AppUnreachable,
-    BadConfig,
-    Limiter,
-    PeerRefused,
-    TooManyConnections,
-}
-
-const FAULT_KINDS: [&str; 5] =
-    ["app_unreachable", "bad_config", "limiter", "peer_refused", "too_many_connections"];
-
-pub struct Metrics {
-    /// Other modules register their own metrics here, under the prefix `headgate_`.
-    pub registry: Mutex<Registry>,
-    pub gossip_bytes: Counter,
-    pub gossip_links: Gauge,
-    pub gossip_link_failures: Counter,
-    pub unknown_domains: Counter,
-    faults: [Counter; FAULT_KINDS.len()],
-    shed: Family<Labels, Counter>,
-}
-
-impl Default for Metrics {
-    fn default() -> Self {
-        let faults = Family::<[(&str, &str); 1], Counter>::default();
-        let metrics = Self {
-            registry: Mutex::new(Registry::with_prefix("headgate")),
-            gossip_bytes: Counter::default(),
-            gossip_links: Gauge::default(),
-            gossip_link_failures: Counter::default(),
-            unknown_domains: Counter::default(),
-            faults: FAULT_KINDS.map(|kind| faults.get_or_create_owned(&[("kind", kind)])),
-            shed: Family::default(),
-        };
-        let mut registry = metrics.registry.lock();
-        registry.register("faults", "Things that went wrong, by kind", faults);
-        registry.register("shed_requests", "Requests shed, by tier", metrics.shed.clone());
-        registry.register(
-            "gossip_sent_bytes",
-            "Gossip sent, before framing and TLS",
-            metrics.gossip_bytes.clone(),
-        );
-        registry.register("gossip_links", "Open links to peers", metrics.gossip_links.clone());
-        registry.register(
-            "gossip_link_failures",
-            "Links to peers that could not be opened, or broke",
-            metrics.gossip_link_failures.clone(),
-        );
-        registry.register(
-            "envoy_unknown_domains",
-            "Envoy calls allowed because no policy has their domain",
-            metrics.unknown_domains.clone(),
-        );
-        drop(registry);
-        metrics
-    }
-}
-
-impl Metrics {
-    pub fn fault(&self, fault: Fault) {
-        self.faults[fault as usize].inc();
-    }
-
-    pub fn fault_counter(&self, fault: Fault) -> Counter {
-        self.faults[fault as usize].clone()
-    }
-
-    pub fn shed(&self, tier: &str, is_dry_run: bool) {
-        let outcome = if is_dry_run { "would_refuse" } else { "refused" };
-        self.shed.get_or_create(&vec![("tier", tier.into()), ("outcome", outcome.into())]).inc();
-    }
-}
-
-impl Policy {
-    /// Prometheus gives `namespace` to the pod's, which a cluster policy spans.
-    pub fn metric_labels(&self) -> Labels {
-        vec![("policy_namespace", self.namespace.clone()), ("policy", self.name.clone())]
-    }
-}
 
 impl Sidecar {
     /// In the Prometheus text format.
@@ -113,15 +23,15 @@ impl Sidecar {
         use prometheus_client::encoding::prometheus_text::encode;
         let mut snapshot = Registry::with_prefix("headgate");
         snapshot.register_collector(Box::new(Snapshot::take(self)));
+        let optional = self.egress.metrics().into_iter().chain(meter::metrics(self));
+        let in_use = optional.filter(|(.., series)| !series.is_empty());
+        snapshot.register_collector(Box::new(Snapshot(in_use.collect())));
         let mut text = String::new();
         encode(&mut text, &self.metrics.registry.lock())?;
         encode(&mut text, &snapshot)?;
         Ok(text)
     }
 }
-
-/// Name, help and type, then each series.
-type Metric = (&'static str, &'static str, MetricType, Vec<(Labels, f64)>);
 
 #[derive(Debug)]
 struct Snapshot(Vec<Metric>);
@@ -260,7 +170,10 @@ impl Collector for Snapshot {
             let mut family = encoder.encode_descriptor(name, help, None, *kind)?;
             for (labels, value) in series {
                 let encode = |encoder: prometheus_client::encoding::MetricEncoder| match kind {
-                    MetricType::Counter => ConstCounter::new(*value as u64).encode(encoder),
+                    MetricType::Counter if value.fract() == 0.0 => {
+                        ConstCounter::new(*value as u64).encode(encoder)
+                    }
+                    MetricType::Counter => ConstCounter::new(*value).encode(encoder),
                     _ => ConstGauge::new(*value).encode(encoder),
                 };
                 if labels.is_empty() {

@@ -1,36 +1,29 @@
-//! Verifies bearer tokens, and keeps the issuer's signing keys fresh.
+//! Verifies bearer tokens.
 
-use std::{
-    sync::{Arc, Weak},
-    time::Duration,
-};
+mod fetch;
 
-use anyhow::{Context, anyhow, ensure};
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, ensure};
 use arc_swap::ArcSwap;
 use bytes::Bytes;
 use headgate_crds::Jwt;
 use headgate_rules::bearer_tokens;
-use http::{HeaderMap, Uri};
-use http_body_util::{BodyExt, Limited};
+use http::HeaderMap;
 use jsonwebtoken::{AlgorithmFamily, DecodingKey, Validation, jwk::Jwk};
 use quick_cache::{Weighter, sync::Cache};
 use serde_json::Value;
 use tokio::{
     sync::{Notify, watch},
-    time::{sleep, timeout},
+    time::timeout,
 };
 
 use crate::https;
 
 const MAX_TOKEN_BYTES: usize = 16 * 1024;
-const MAX_JWKS_BYTES: usize = 1 << 20;
 /// Verified tokens are kept up to this many bytes of token; their claims take a few times that.
 const CACHE_BYTES: u64 = 4 << 20;
 const LEEWAY_SECONDS: u64 = 60;
-const REFRESH_INTERVAL: Duration = Duration::from_secs(300);
-/// Made-up key IDs cannot make the sidecar call the issuer more often than this.
-const MIN_FETCH_INTERVAL: Duration = Duration::from_secs(5);
-const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a request with an unknown key ID waits for a fetch.
 const KEY_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -85,7 +78,7 @@ impl Verifier {
             can_fetch,
         });
         if let Some(url) = &jwt.jwks_url {
-            tokio::spawn(refresh(
+            tokio::spawn(fetch::refresh(
                 Arc::downgrade(&verifier),
                 verifier.wants_fetch.clone(),
                 url.parse()?,
@@ -166,52 +159,4 @@ impl Keys {
         self.verified.insert(token.into(), Verified { claims: claims.clone(), expires });
         Ok(claims)
     }
-}
-
-/// Keeps the last good keys through any failure.
-async fn refresh(
-    verifier: Weak<Verifier>,
-    wants_fetch: Arc<Notify>,
-    url: Uri,
-    client: https::Client,
-) -> Option<()> {
-    let mut pause = Duration::ZERO;
-    loop {
-        let fetched = timeout(FETCH_TIMEOUT, fetch(&client, &url))
-            .await
-            .unwrap_or_else(|late| Err(late.into()));
-        let current = verifier.upgrade()?;
-        let outcome = fetched.and_then(|document| {
-            if document != current.keys.load().document {
-                current.keys.store(Arc::new(Keys::parse(document)?));
-            }
-            Ok(())
-        });
-        current.can_fetch.send_replace(false);
-        drop(current);
-        if let Err(error) = &outcome {
-            tracing::warn!(
-                host = url.host(),
-                error = format!("{error:#}"),
-                "cannot fetch the JWKS"
-            );
-        }
-        // Short at first, for an issuer that starts together with this pod.
-        pause = (pause * 2).clamp(Duration::from_millis(500), MIN_FETCH_INTERVAL);
-        sleep(pause).await;
-        if outcome.is_ok() {
-            verifier.upgrade()?.can_fetch.send_replace(true);
-            let _ = timeout(REFRESH_INTERVAL, wants_fetch.notified()).await;
-        }
-    }
-}
-
-async fn fetch(client: &https::Client, url: &Uri) -> anyhow::Result<Bytes> {
-    let response = client.get(url.clone()).await?;
-    ensure!(response.status().is_success(), "it answered {}", response.status());
-    Ok(Limited::new(response.into_body(), MAX_JWKS_BYTES)
-        .collect()
-        .await
-        .map_err(|error| anyhow!(error))?
-        .to_bytes())
 }
