@@ -5,6 +5,7 @@ mod overrides;
 
 use std::{borrow::Cow, pin::pin};
 
+use headgate_limiter::{Algorithm, Charge};
 use headgate_proto::envoy::{
     RateLimitDescriptor, RateLimitRequest, RateLimitResponse,
     rate_limit_service_server::{RateLimitService, RateLimitServiceServer},
@@ -83,6 +84,7 @@ impl RateLimitService for Service {
                 sidecar.engine.change(|limiter, now| limiter.refund(entry.charge(), now));
         }
         let is_admitted = sidecar.decide(&mut charges.entries, false).await;
+        charges.entries.iter_mut().for_each(|entry| use_up_overdrawn_window(sidecar, entry));
         for Buckets { entries, descriptors } in [&mut charges, &mut refunds] {
             for (entry, position) in entries.iter_mut().zip(descriptors) {
                 let descriptor = &call.descriptors[*position];
@@ -102,6 +104,20 @@ impl RateLimitService for Service {
         } else {
             answer::refused(statuses, &Refusal::limited(sidecar, charges.entries, styles))
         }))
+    }
+}
+
+/// With `apply_on_stream_done` the hits have been served already, and Envoy ignores a refusal. If
+/// they were not counted, calls too large for what is left would go on for ever.
+fn use_up_overdrawn_window(sidecar: &Sidecar, entry: &mut Entry) {
+    let left = entry.reading.remaining;
+    if entry.reading.refusal.is_some()
+        && (1..entry.requested).contains(&left)
+        && entry.rule().spec.algorithm == Algorithm::FixedWindow
+    {
+        let rest = Charge { cost: left, ..entry.charge() };
+        entry.reading.remaining =
+            sidecar.engine.change(|limiter, now| limiter.impose(rest, now)).remaining;
     }
 }
 

@@ -92,7 +92,7 @@ async fn hits_may_be_many_none_or_negative() {
         (hits(user(), 7), 1, (Code::Ok, 0)),
         (hits(user(), 0), 0, (Code::OverLimit, 0)),
         (RateLimitDescriptor { is_negative_hits: true, ..hits(user(), 4) }, 0, (Code::Ok, 4)),
-        (hits(user(), u64::MAX), 0, (Code::OverLimit, 4)),
+        (hits(user(), u64::MAX), 0, (Code::OverLimit, 0)),
         (
             RateLimitDescriptor { is_negative_hits: true, ..hits(user(), u64::MAX) },
             0,
@@ -100,6 +100,20 @@ async fn hits_may_be_many_none_or_negative() {
         ),
     ] {
         assert_eq!(summary(&ask(&sidecar, &[descriptor], hits_addend).await), [expected]);
+    }
+}
+
+#[tokio::test]
+async fn hits_that_overdraw_a_fixed_window_use_it_up() {
+    let sidecar =
+        service("limits: [{name: tokens, descriptor: [{key: user}], limit: 1000, per: 1y}]").await;
+    let report = async |user, count| {
+        summary(&ask(&sidecar, &[hits(descriptor("user", user), count)], 0).await)
+    };
+    assert_eq!(report("a", 600).await, [(Code::Ok, 400)]);
+    for (user, count) in [("a", 600), ("b", 5000)] {
+        assert_eq!(report(user, count).await, [(Code::OverLimit, 0)]);
+        assert_eq!(report(user, 0).await, [(Code::OverLimit, 0)]);
     }
 }
 

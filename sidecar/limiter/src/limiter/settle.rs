@@ -59,10 +59,19 @@ impl Limiter {
 
     /// Gives back `cost` with no receipt, up to a full bucket.
     pub fn refund(&mut self, charge: Charge, now: Now) -> Reading {
+        self.adjust(charge, Spend::refund, now)
+    }
+
+    /// Takes `cost` whether or not it fits.
+    pub fn impose(&mut self, charge: Charge, now: Now) -> Reading {
+        self.adjust(charge, Spend::charge, now)
+    }
+
+    fn adjust(&mut self, charge: Charge, spend: fn(u64, Now) -> Spend, now: Now) -> Reading {
         let now = self.clock(now);
         let mut reading = Reading::default();
         if let Some((limit, mut cx)) = self.limit_mut(charge.limit, now) {
-            limit.adjust(charge.key, Spend::refund(charge.cost, now), &mut cx);
+            limit.adjust(charge.key, spend(charge.cost, now), &mut cx);
             limit.read(charge.key, &mut reading, now);
         }
         self.run_events(now);
