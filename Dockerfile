@@ -6,11 +6,10 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN SOURCE_DATE_EPOCH=0 RUSTC_WRAPPER=/src/e2e/link-statically \
-      cargo build --locked --release --bins --package headgate-sidecar --package headgate-operator \
+RUN built=$(e2e/build-programs) \
  && mkdir /image \
- && strip -o /image/headgate-sidecar target/release/headgate-sidecar \
- && strip -o /image/headgate-operator target/release/headgate-operator \
+ && strip -o /image/headgate-sidecar "$built/headgate-sidecar" \
+ && strip -o /image/headgate-operator "$built/headgate-operator" \
  && install -D -m 644 /etc/ssl/certs/ca-certificates.crt /image/etc/ssl/certs/ca-certificates.crt \
  && cp LICENSE /image
 

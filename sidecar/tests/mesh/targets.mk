@@ -8,9 +8,8 @@ test-monitoring: $(if $(shell command -v helm),,$(HELM_HOME)/bin/helm) ## Check 
 	.ci/apt-install prometheus
 	PATH=$$PATH:$(HELM_HOME)/bin cargo test --workspace --test sidecar -- --ignored mesh::monitoring
 
-# HEADGATE_SIDECAR names a binary to measure in place of a new release build. ONLY picks measurements by name.
+# ONLY picks measurements by name.
 accuracy-real: ## Measure accuracy and gossip with real processes (half an hour)
 	.ci/apt-install nftables iproute2
-	$(if $(HEADGATE_SIDECAR),,cargo build --release --locked -p headgate-sidecar)
-	HEADGATE_SIDECAR=$(abspath $(or $(HEADGATE_SIDECAR),$(TARGET_DIR)/release/headgate-sidecar)) \
+	HEADGATE_SIDECAR=$(IMAGE_SIDECAR) \
 		cargo test --workspace --test sidecar -- --ignored --nocapture --test-threads 1 mesh::measure::$(ONLY)
