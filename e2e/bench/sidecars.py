@@ -34,7 +34,8 @@ def certificates(lab: Lab) -> tuple[str, str, str]:
     new = ["req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
     ca = lab.file(_openssl(*new, "-keyout", ca_key, "-subj", "/CN=ca"))
     signed = ["-subj", "/CN=sidecar", "-CA", ca, "-CAkey", ca_key]
-    signed += ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
+    signed += ["-addext", "subjectAltName=IP:127.0.0.1,DNS:localhost,DNS:*.pod.headgate"]
+    signed += ["-addext", "basicConstraints=CA:FALSE"]
     return ca, lab.file(_openssl(*new, "-keyout", key, *signed)), key
 
 
