@@ -15,7 +15,7 @@ test-cluster: ## Run the tests on a throw-away Kubernetes cluster
 demo-cluster: ## Take a limit from dry-run to enforcing on the throw-away cluster
 	e2e/demo
 
-bench-cluster: ## Measure apply-to-enforced on 30 pods, and what the sidecar adds to a pod's start
+bench-cluster: ## Measure apply-to-enforced on 30 pods, and the start and memory of a pod's sidecar
 	PROFILE=$(or $(PROFILE),release) e2e/run timings:: --ignored --nocapture --test-threads 1
 
 lint-chart:

@@ -1,6 +1,8 @@
 //! The app's pods come and go under load.
 
-use crate::harness::{Background, Stream, Test, ensure, eventually, items, load, text};
+use crate::harness::{
+    Background, KILLABLE, Stream, Test, ensure, eventually, items, kill_sidecar, load, text,
+};
 use crate::policy::{assert_holds_rate, assert_holds_rate_with_excess};
 
 /// The quota is too short to be checkpointed, so only the peers can carry its usage.
@@ -11,9 +13,9 @@ const LIMITS: &str = "limits:
 /// An app that needs no sidecar to roll without a failed request.
 const GRACEFUL: &str = "{app: {command: [/headgate-testapp, serve, --linger=6]}, spec: {terminationGracePeriodSeconds: 60}}";
 
-fn start_with_four_of_the_quota_spent(name: &str) -> Test {
+fn start_with_four_of_the_quota_spent(name: &str, pods: &str) -> Test {
     let test = Test::start(name);
-    test.deploy_with("api", 3, GRACEFUL);
+    test.deploy_with("api", 3, pods);
     test.program("api", LIMITS);
     test.wait_for_condition("api", "Synced", "True");
     assert_eq!(spend_quota(&test, 4), 4);
@@ -27,7 +29,7 @@ fn spend_quota(test: &Test, count: u32) -> u64 {
 
 #[test]
 fn a_rolling_update_drops_no_request_and_keeps_the_limit_and_idle_usage() {
-    let test = start_with_four_of_the_quota_spent("rolling");
+    let test = start_with_four_of_the_quota_spent("rolling", GRACEFUL);
     let fresh = Background::start(&format!("{}/rate --rate 25", test.url("api")));
     let kept = Background::start(&format!("{} --rate 15 --keep-alive", test.url("api")));
     // Whichever pod goes first has a stream.
@@ -50,7 +52,7 @@ fn a_rolling_update_drops_no_request_and_keeps_the_limit_and_idle_usage() {
 
 #[test]
 fn killing_each_pod_in_turn_keeps_the_limit_and_idle_usage() {
-    let test = start_with_four_of_the_quota_spent("kill");
+    let test = start_with_four_of_the_quota_spent("kill", GRACEFUL);
     let traffic = Background::start(&format!("{}/rate --rate 30", test.url("api")));
     for pod in test.pods("api") {
         let name = text(&pod["metadata"]["name"]);
@@ -61,5 +63,15 @@ fn killing_each_pod_in_turn_keeps_the_limit_and_idle_usage() {
     }
     // A killed arbiter may let one extra burst through.
     assert_holds_rate_with_excess(&traffic.stop_allowing_failures(), 10.0, 20.0, 20.0);
+    assert_eq!(spend_quota(&test, 20), 6);
+}
+
+#[test]
+fn crashing_each_sidecar_in_turn_keeps_idle_usage() {
+    let test = start_with_four_of_the_quota_spent("crash", KILLABLE);
+    for pod in test.pods("api") {
+        kill_sidecar(&test, text(&pod["metadata"]["name"]));
+        test.wait_for_condition("api", "Synced", "True");
+    }
     assert_eq!(spend_quota(&test, 20), 6);
 }

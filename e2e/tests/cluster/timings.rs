@@ -6,7 +6,7 @@ mod alone {
     use jiff::Timestamp;
     use serde_json::Value;
 
-    use crate::harness::{Test, load, pod, policy, text};
+    use crate::harness::{KILLABLE, Test, beside_sidecar, load, pod, policy, text};
 
     fn summary(mut samples: Vec<f64>, unit: &str) -> String {
         samples.sort_by(f64::total_cmp);
@@ -85,6 +85,29 @@ mod alone {
                 seconds
             });
             println!("{kind}: {}", summary(samples.collect(), "s"));
+        }
+    }
+
+    #[test]
+    #[ignore = "a measurement; run make bench-cluster"]
+    fn memory_of_an_idle_sidecar() {
+        let test = Test::alone("memory");
+        test.deploy_with("api", 3, KILLABLE);
+        test.program("api", "limits: [{name: total, limit: 100, per: 1s}]");
+        test.wait_for_condition("api", "Synced", "True");
+        assert_eq!(load(&format!("{} --count 30", test.url("api"))).admitted, 30);
+        std::thread::sleep(Duration::from_secs(30));
+        println!();
+        for field in ["VmRSS", "RssAnon"] {
+            let megabytes = |pod: &Value| {
+                let command = format!("grep {field} /proc/PID/status");
+                let line = beside_sidecar(&test, text(&pod["metadata"]["name"]), &command);
+                line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() * 1024.0 / 1e6
+            };
+            println!(
+                "{field}: {}",
+                summary(test.pods("api").iter().map(megabytes).collect(), "MB")
+            );
         }
     }
 }

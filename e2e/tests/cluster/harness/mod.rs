@@ -5,12 +5,14 @@
 //! `e2e/run` keeps for last.
 
 mod commands;
+mod process;
 mod traffic;
 
 use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 
 pub use commands::{Outcome, chart, helm, kubectl, kubectl_with};
+pub use process::{KILLABLE, beside_sidecar, kill_sidecar};
 use serde_json::{Value, json};
 pub use traffic::{Background, Stream, call, client, load};
 

@@ -9,17 +9,9 @@ mod synthetic;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Test, ensure, eventually, items, kubectl, load, policy, text, yaml};
-
-/// For a pod whose sidecar [`kill_sidecar`] can reach.
-const KILLABLE: &str = "spec:
-  shareProcessNamespace: true
-  initContainers:
-    - name: shell
-      image: localhost/busybox:1
-      restartPolicy: Always
-      command: [sh, -c, 'trap exit TERM; sleep 3600 & wait']
-      securityContext: {runAsUser: 65532}";
+use crate::harness::{
+    KILLABLE, Test, ensure, eventually, kill_sidecar, kubectl, load, policy, text, yaml,
+};
 
 /// A quota that does not refill during a test.
 fn quota(limit: u32) -> String {
@@ -51,18 +43,6 @@ fn wait_for_reason(test: &Test, policy: &str, kind: &str, reason: &str) -> Strin
         ensure(test.condition(policy, kind)?, |condition| condition["reason"] == reason)
     });
     text(&condition["message"]).into()
-}
-
-/// Ends a sidecar with SIGKILL, and waits until its successor is ready.
-fn kill_sidecar(test: &Test, pod: &str) {
-    let shell = format!("exec {pod} --container shell --");
-    let pid = test.kubectl(&format!("{shell} pidof headgate-sidecar")).ok();
-    test.kubectl(&format!("{shell} kill -KILL {pid}")).ok();
-    eventually("the sidecar to restart", || {
-        let all = test.get(&format!("pod {pod}"))["status"]["initContainerStatuses"].take();
-        ensure(all, |all| items(all).iter().any(|c| c["restartCount"] == 1 && c["ready"] == true))
-    });
-    test.kubectl(&format!("wait pod {pod} --for condition=Ready --timeout 90s")).ok();
 }
 
 /// The name of the operator's pod that holds the Lease.
