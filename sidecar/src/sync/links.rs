@@ -93,7 +93,8 @@ impl Links {
 impl Dialler {
     /// Ends when the link is idle or broken. The next message opens another.
     async fn link(&self, peer: &Peer, queue: mpsc::Receiver<Message>) -> anyhow::Result<()> {
-        self.stream(self.connect(peer).await?, queue).await
+        // Boxed, so that the handshake's 10 KB are freed when it ends.
+        self.stream(Box::pin(self.connect(peer)).await?, queue).await
     }
 
     /// Links fail in every rollout, so this is no warning; but it is where a wrong certificate or

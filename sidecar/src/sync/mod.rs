@@ -1,6 +1,7 @@
 //! The async shell around the limiter: its clock, its waiting requests and its links to peers.
 
 mod callers;
+mod codec;
 mod engine;
 mod links;
 mod peers;

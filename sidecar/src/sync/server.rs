@@ -71,7 +71,9 @@ impl Link {
             return self.serve(stream).await;
         }
         let tls = self.sidecar.peers.tls.load_full().context("this pod has no certificate yet")?;
-        let stream = TlsAcceptor::from(tls.server.clone()).accept(stream).await?;
+        // Boxed, or every future that it passes through would keep room for it.
+        let stream =
+            Box::new(Box::pin(TlsAcceptor::from(tls.server.clone()).accept(stream)).await?);
         let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
         self.certificate = Some(certificate.context("it has no certificate")?.clone());
         self.serve(stream).await
