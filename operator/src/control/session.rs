@@ -43,6 +43,7 @@ impl Session {
             let Some(mut first) = reports.message().await? else { return Ok(()) };
             let restored = self.known_policies(std::mem::take(&mut first.restored));
             self.record(first);
+            self.state.with_fleet(|fleet, _| fleet.take_back_relayed(&self.pod));
             tokio::select! {
                 result = self.push(restored) => result,
                 result = self.receive(&mut reports) => result,
@@ -112,9 +113,9 @@ impl Session {
                 Box::pin(self.send_levels(policy, version, deadline)).await?;
             }
             for policy in policies() {
-                let relayed = self
-                    .state
-                    .with_fleet(|fleet, index| fleet.take_relayed(index, policy, version));
+                let relayed = self.state.with_fleet(|fleet, index| {
+                    fleet.take_relayed(index, policy, &self.pod, version)
+                });
                 for part in relayed.into_iter().flatten() {
                     has_changed = true;
                     self.restore(policy, part).await?;
@@ -190,13 +191,19 @@ impl Session {
     }
 
     async fn restore(&self, policy: &str, whole: LimitLevels) -> Result<(), Status> {
-        let LimitLevels { limit, shape, keys, relayed, .. } = whole;
+        let LimitLevels { limit, shape, keys, relayed, relay, .. } = whole;
         let keys = keys.chunks(KEYS_PER_UPDATE).map(|keys| (keys, &[][..]));
         let relayed = relayed.chunks(KEYS_PER_UPDATE).map(|relayed| (&[][..], relayed));
         for (keys, relayed) in keys.chain(relayed).collect::<Vec<_>>() {
             let (policy, limit) = (policy.into(), limit.clone());
-            let part =
-                LimitLevels { policy, limit, shape, keys: keys.into(), relayed: relayed.into() };
+            let part = LimitLevels {
+                policy,
+                limit,
+                shape,
+                keys: keys.into(),
+                relayed: relayed.into(),
+                relay,
+            };
             self.send(Change::FirstLevels(part)).await?;
         }
         Ok(())

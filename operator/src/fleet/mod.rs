@@ -169,6 +169,9 @@ impl Fleet {
             let (Some(entry), Some(tally)) = (index.policy(uid), self.tallies.get_mut(uid)) else {
                 continue;
             };
+            if tally.relay.as_mut().is_some_and(|relay| relay.confirm(pod, policy.last_relay)) {
+                sidecar.stream.wake.notify_one();
+            }
             // A sidecar's last report may come after its pod has gone.
             let has_left = index.pod(pod).is_none() && tally.acks.contains_key(pod);
             if entry.selected.contains_key(pod) || has_left {
@@ -235,11 +238,14 @@ impl Fleet {
             |pod: &str| is_settled && index.pod(pod).is_none() && !self.sidecars.contains_key(pod);
         tally.counts.retire(is_gone);
         tally.acks.retain(|pod, _| !is_gone(pod));
+        if tally.relay.as_mut().is_some_and(|relay| relay.take_back(is_gone)) {
+            wake_streams(&self.sidecars, index.policy(uid)?);
+        }
         let (oldest, newest) = index.policy(uid)?.gossip_versions();
         let is_older =
             |pod| self.sidecars.get(pod).is_some_and(|one| one.gossip_version < Some(newest));
         if oldest == newest && !tally.acks.keys().any(is_older) {
-            tally.relay.take_if(|relay| !relay.has_news());
+            tally.relay.take_if(|relay| relay.is_done());
         }
         if is_settled {
             let pods = tally.acks.keys().chain(index.policy(uid)?.selected.keys());
@@ -251,6 +257,11 @@ impl Fleet {
     pub fn forget(&mut self, policy: &str) {
         self.tallies.remove(policy);
     }
+}
+
+fn wake_streams(sidecars: &HashMap<Uid, Sidecar>, policy: &Entry) {
+    let selected = policy.selected.keys().filter_map(|pod| sidecars.get(pod));
+    selected.for_each(|sidecar| sidecar.stream.wake.notify_one());
 }
 
 /// In whole seconds, which is all that the API server keeps.

@@ -3,12 +3,14 @@
 //!
 //! The two versions cannot gossip with each other, and only the newest has a journal. What the
 //! older sidecars spend is therefore sent to a newest one as a difference, which it charges as its
-//! own.
+//! own. It then confirms that delivery in its next report, which comes before any batch that holds
+//! the charge. So a delivery that was never confirmed is not in the ledger, and can go out again.
 
 use std::collections::BTreeMap;
 
 use headgate_proto::control::{KeyUsage, LimitLevels, Relayed};
 
+use crate::index::Uid;
 use crate::ledger::MAX_STATE_BYTES;
 
 /// Several times what an older sidecar reports. Further keys are not passed on.
@@ -23,6 +25,10 @@ pub struct Relay {
     /// By the limit's name and shape, and then by key.
     limits: BTreeMap<(String, u64), BTreeMap<Vec<u8>, Counted>>,
     keys: usize,
+    /// The delivery that each pod has been sent and has not confirmed, with its ID.
+    unconfirmed: BTreeMap<Uid, (u64, Vec<LimitLevels>)>,
+    /// Deliveries that did not arrive.
+    returned: Vec<Vec<LimitLevels>>,
 }
 
 struct Counted {
@@ -38,7 +44,7 @@ impl Relay {
     pub fn new(stored: impl Iterator<Item = LimitLevels>) -> Self {
         let mut relay = Self::default();
         stored.for_each(|levels| relay.record(STORED, levels));
-        relay.take();
+        relay.take_changes();
         relay
     }
 
@@ -68,13 +74,47 @@ impl Relay {
         }
     }
 
-    pub fn has_news(&self) -> bool {
+    /// Whether there is something to deliver.
+    fn has_news(&self) -> bool {
         let mut keys = self.limits.values().flat_map(BTreeMap::values);
-        keys.any(|key| key.passed_on.as_ref() != Some(&key.latest))
+        !self.returned.is_empty() || keys.any(|key| key.passed_on.as_ref() != Some(&key.latest))
     }
 
-    /// What has changed since it was last taken. It must go to one sidecar only.
-    pub fn take(&mut self) -> Vec<LimitLevels> {
+    /// Whether everything has been delivered and confirmed.
+    pub fn is_done(&self) -> bool {
+        self.unconfirmed.is_empty() && !self.has_news()
+    }
+
+    /// The next delivery for a pod, which gets no other until it confirms this one. `id` must be
+    /// new to the pod, and not 0.
+    pub fn take(&mut self, pod: &Uid, id: u64) -> Vec<LimitLevels> {
+        if self.unconfirmed.contains_key(pod) {
+            return Vec::new();
+        }
+        let mut delivery = self.returned.pop().unwrap_or_else(|| self.take_changes());
+        delivery.iter_mut().for_each(|levels| levels.relay = id);
+        if !delivery.is_empty() {
+            self.unconfirmed.insert(pod.clone(), (id, delivery.clone()));
+        }
+        delivery
+    }
+
+    /// Says whether this was the delivery that the pod had yet to confirm.
+    pub fn confirm(&mut self, pod: &str, id: u64) -> bool {
+        self.unconfirmed.get(pod).is_some_and(|(sent, _)| *sent == id)
+            && self.unconfirmed.remove(pod).is_some()
+    }
+
+    /// Takes back the deliveries that these pods will never confirm. Says whether there were any.
+    pub fn take_back(&mut self, is_lost: impl Fn(&str) -> bool) -> bool {
+        let before = self.returned.len();
+        let lost = self.unconfirmed.extract_if(.., |pod, _| is_lost(pod));
+        self.returned.extend(lost.map(|(_, (_, delivery))| delivery));
+        self.returned.len() > before
+    }
+
+    /// What has changed since the last call.
+    fn take_changes(&mut self) -> Vec<LimitLevels> {
         let changes = self.limits.iter_mut().map(|((limit, shape), keys)| {
             let changed =
                 keys.values_mut().filter(|key| key.passed_on.as_ref() != Some(&key.latest));
@@ -123,10 +163,31 @@ mod tests {
         Relay::new([levels(1, [(1, stored)])].into_iter())
     }
 
-    fn differences(relay: &mut Relay) -> Vec<i64> {
+    fn sent_to(relay: &mut Relay, pod: &str, id: u64) -> Vec<i64> {
         let used = |key: Option<KeyUsage>| key.map_or(0, |key| key.used as i64);
-        let relayed = relay.take().into_iter().flat_map(|levels| levels.relayed);
+        let relayed = relay.take(&pod.into(), id).into_iter().flat_map(|levels| levels.relayed);
         relayed.map(|key| used(key.after) - used(key.before)).collect()
+    }
+
+    fn differences(relay: &mut Relay) -> Vec<i64> {
+        let differences = sent_to(relay, "new", 1);
+        assert!(relay.confirm("new", 1));
+        differences
+    }
+
+    #[test]
+    fn a_delivery_that_is_not_confirmed_goes_to_another_pod_once() {
+        let mut relay = relay(10);
+        relay.record(1, levels(1, [(1, 12)]));
+        assert_eq!(sent_to(&mut relay, "silent", 1), [2]);
+        relay.record(1, levels(1, [(1, 15)]));
+        assert!(sent_to(&mut relay, "silent", 2).is_empty());
+        assert_eq!(sent_to(&mut relay, "well", 3), [3]);
+        assert!(relay.confirm("well", 3) && !relay.confirm("silent", 0) && !relay.is_done());
+
+        assert!(relay.take_back(|_| true));
+        assert_eq!(sent_to(&mut relay, "well", 4), [2]);
+        assert!(relay.confirm("well", 4) && relay.is_done());
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use headgate_crds::pod::GOSSIP_VERSION;
 use headgate_proto::control::{Batch, BatchStored, LimitLevels, update::Change};
 
-use super::{Fleet, Tally, relay::Relay};
+use super::{Fleet, Tally, relay::Relay, wake_streams};
 use crate::index::{Entry, Index, Uid};
 use crate::ledger::{Ledger, LongLimit};
 
@@ -80,8 +80,7 @@ impl Fleet {
             && let Some(relay) = tally.relay()
         {
             relay.record(sidecar.stream_number, checkpoint);
-            let heirs = entry.selected.keys().filter_map(|pod| self.sidecars.get(pod));
-            heirs.for_each(|heir| heir.stream.wake.notify_one());
+            wake_streams(&self.sidecars, entry);
         }
     }
 
@@ -96,10 +95,25 @@ impl Fleet {
         (!is_newest(index, policy, version)).then(|| relay.levels().collect())
     }
 
-    /// What older sidecars have spent that no sidecar of this gossip version has been sent.
-    pub fn take_relayed(&mut self, index: &Index, policy: &str, version: u32) -> Vec<LimitLevels> {
+    /// The next part of what older sidecars have spent, for a pod of this gossip version to charge.
+    pub fn take_relayed(
+        &mut self,
+        index: &Index,
+        policy: &str,
+        pod: &Uid,
+        version: u32,
+    ) -> Vec<LimitLevels> {
         let relay = self.tallies.get_mut(policy).and_then(|tally| tally.relay.as_mut());
-        relay.filter(|_| is_newest(index, policy, version)).map(Relay::take).unwrap_or_default()
+        // The ID is random, since the pod may still report one from an earlier leader.
+        let relay = relay.filter(|_| is_newest(index, policy, version));
+        relay.map(|relay| relay.take(pod, fastrand::u64(1..))).unwrap_or_default()
+    }
+
+    /// Call it after a stream's first report. What that did not confirm was lost with the last stream.
+    pub fn take_back_relayed(&mut self, pod: &str) {
+        for relay in self.tallies.values_mut().filter_map(|tally| tally.relay.as_mut()) {
+            relay.take_back(|holder| holder == pod);
+        }
     }
 }
 
@@ -145,7 +159,7 @@ mod tests {
             limit: limit.name.clone(),
             shape: headgate_rules::limit_spec(limit, &source).id.0,
             keys: vec![key],
-            relayed: vec![],
+            ..LimitLevels::default()
         };
         Report { checkpoints: vec![checkpoint], ..report() }
     }
@@ -176,10 +190,26 @@ mod tests {
         assert_eq!(used(), 3);
         assert_eq!(fleet.older_levels(&index, "p", 0).unwrap()[0].keys[0].used, 5);
         assert_eq!(fleet.older_levels(&index, "p", GOSSIP_VERSION), None);
-        assert_eq!(fleet.take_relayed(&index, "p", 0), []);
-        let relayed = fleet.take_relayed(&index, "p", GOSSIP_VERSION).remove(0).relayed.remove(0);
+        assert_eq!(fleet.take_relayed(&index, "p", &old, 0), []);
+        let take = |fleet: &mut Fleet| fleet.take_relayed(&index, "p", &new, GOSSIP_VERSION);
+        let reconnect = |fleet: &mut Fleet, last_relay| {
+            let mut hello = report();
+            hello.policies[0].last_relay = last_relay;
+            fleet.connect(&new);
+            fleet.record(&index, &new, hello);
+            fleet.take_back_relayed(&new);
+        };
+        let lost = take(&mut fleet).remove(0);
+        let relayed = lost.relayed[0].clone();
         assert_eq!((relayed.before.unwrap().used, relayed.after.unwrap().used), (3, 5));
-        assert_eq!(fleet.take_relayed(&index, "p", GOSSIP_VERSION), []);
+        assert_eq!(take(&mut fleet), []);
+
+        // The stream breaks before the sidecar has the delivery, and then after.
+        reconnect(&mut fleet, 0);
+        let again = take(&mut fleet).remove(0);
+        assert_eq!(again.relayed, lost.relayed);
+        reconnect(&mut fleet, again.relay);
+        assert_eq!(take(&mut fleet), []);
     }
 
     #[tokio::test]

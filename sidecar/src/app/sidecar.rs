@@ -106,40 +106,56 @@ fn for_ever<T>(part: T) -> &'static T {
 
 #[cfg(test)]
 mod tests {
-    use headgate_proto::control::{Config, Policy};
+    use headgate_proto::control::{Config, LimitLevels, Policy, PolicyReport};
 
     use super::*;
     use crate::control::operator::Host;
 
-    #[tokio::test]
-    async fn a_sidecar_names_a_field_it_does_not_know_and_keeps_the_last_generation() {
+    fn control() -> &'static Control {
         let app_port = Box::new(|_: &_| None);
-        let control = Sidecar::new(Settings {
+        Sidecar::new(Settings {
             name: "a".into(),
             log_refusals: 0,
             app_port,
             memory_limit: 1 << 30,
         })
-        .control;
-        for (generation, extra) in [(1, ""), (2, r#","fromNextRelease":1"#)] {
-            let limits = r#"[{"name":"total","limit":5,"per":"1s"}]"#;
-            let spec = format!(r#"{{"selector":{{}},"limits":{limits}{extra}}}"#);
-            let policy = Policy {
-                namespace: "shop".into(),
-                spec,
-                fingerprint_key: vec![0; 16],
-                uid: "p".into(),
-                generation,
-                ..Policy::default()
-            };
-            Host::apply(
-                &control,
-                Config { policies: vec![policy], ..Config::default() },
-                Default::default(),
-            );
+        .control
+    }
+
+    /// `extra` goes at the end of the spec.
+    fn policy(generation: i64, extra: &str) -> Policy {
+        let limits = r#"[{"name":"total","limit":5,"per":"1s"}]"#;
+        Policy {
+            namespace: "shop".into(),
+            spec: format!(r#"{{"selector":{{}},"limits":{limits}{extra}}}"#),
+            fingerprint_key: vec![0; 16],
+            uid: "p".into(),
+            generation,
+            ..Policy::default()
         }
-        let report = Host::report(&control).policies.remove(0);
+    }
+
+    fn apply(control: &'static Control, policy: Policy) -> PolicyReport {
+        let config = Config { policies: vec![policy], ..Config::default() };
+        Host::apply(&control, config, Default::default());
+        Host::report(&control).policies.remove(0)
+    }
+
+    #[tokio::test]
+    async fn a_sidecar_names_a_field_it_does_not_know_and_keeps_the_last_generation() {
+        let control = control();
+        apply(control, policy(1, ""));
+        let report = apply(control, policy(2, r#","fromNextRelease":1"#));
         assert_eq!((report.generation, report.limits.len()), (1, 1));
         assert!(report.error.contains("fromNextRelease"), "{}", report.error);
+    }
+
+    #[tokio::test]
+    async fn a_relay_stays_confirmed_through_an_edit_and_through_stored_levels() {
+        let control = control();
+        for (generation, relay) in [(1, 7), (2, 0)] {
+            let levels = vec![LimitLevels { relay, ..LimitLevels::default() }];
+            assert_eq!(apply(control, Policy { levels, ..policy(generation, "") }).last_relay, 7);
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Restores the usage of long limits from the ledger into the limiter.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed};
 
 use headgate_ledger::{Charged, from_stored};
 use headgate_proto::control::{LimitLevels, Relayed, WantedLevels};
@@ -33,6 +33,9 @@ impl Control {
     /// Raises keys to their stored levels, and charges what was spent on sidecars that are not peers.
     /// The limiter must know the policy already.
     pub fn restore(&self, policy: &Policy, part: &LimitLevels) {
+        if part.relay != 0 {
+            policy.last_relay.store(part.relay, Relaxed);
+        }
         let mut rules = policy.own_rules().iter();
         let Some(rule) = rules.find(|rule| rule.spec.id.0 == part.shape) else { return };
         let keys: Vec<_> = part.keys.iter().filter_map(from_stored).collect();

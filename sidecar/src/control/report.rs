@@ -92,6 +92,7 @@ impl Control {
             generation: policy.generation,
             error: String::new(),
             adjustments_version: 0,
+            last_relay: policy.last_relay.load(Relaxed),
             silent_peers,
             limits: policy
                 .own_rules()

@@ -88,6 +88,8 @@ pub struct Policy {
     pub notes: Vec<Arc<KeyNotes>>,
     pub shedder: Option<Arc<shedder::Shedder>>,
     pub untrusted_forwards: AtomicU64,
+    /// The last delivery of older sidecars' usage that was charged, in any generation.
+    pub last_relay: Arc<AtomicU64>,
     pub memory: Reservation,
     pub doubts: doubts::Doubts,
 }
@@ -149,6 +151,7 @@ impl Policy {
             notes: notes.collect(),
             shedder: shedder::Shedder::of(spec, previous.and_then(|it| it.shedder.as_ref())),
             untrusted_forwards: AtomicU64::new(0),
+            last_relay: previous.map(|it| it.last_relay.clone()).unwrap_or_default(),
             doubts: doubts::Doubts::default(),
             compiled,
             memory,
