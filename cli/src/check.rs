@@ -240,7 +240,7 @@ fn check_policy(policy: &Manifest) -> Result<Vec<Problem>, Problem> {
     input::compile(policy).map_err(|error| Problem::new("spec", error))?;
     let bytes = serde_json::to_vec(&policy.spec).map_or(0, |json| json.len());
     check_stored_size(bytes)?;
-    let mut warnings = headgate_rules::unmatchable_overrides(&policy.spec);
+    let mut warnings = headgate_rules::ineffective_settings(&policy.spec);
     if bytes > MAX_APPLIED_BYTES {
         let fix = "use --server-side, or move consumers and their amounts to RateLimitConsumers";
         let message =

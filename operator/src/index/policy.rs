@@ -78,7 +78,7 @@ impl Accepted {
         let json = json.to_string();
         check_stored_size(json.len()).map_err(|problem| problem.to_string())?;
         let spec = PolicySpec::parse(kind, spec).map_err(|problems| problems.to_string())?;
-        let warnings = headgate_rules::unmatchable_overrides(&spec);
+        let warnings = headgate_rules::ineffective_settings(&spec);
         Ok(Arc::new(Self { generation, json, spec, warnings }))
     }
 }

@@ -1,4 +1,4 @@
-//! A policy's warnings about its overrides and its consumers.
+//! A policy's warnings about its consumers, and about settings that have no effect.
 
 use super::Facts;
 use crate::index::Accepted;
@@ -14,8 +14,8 @@ pub fn warnings(facts: &Facts, good: &Accepted) -> impl Iterator<Item = (&'stati
     let contested = contested.filter(|names| !names.is_empty()).map(|names| {
         format!("RateLimitConsumer {names} lists a key that another has: see its status")
     });
-    let unmatchable = (!good.warnings.is_empty()).then(|| some_of(&good.warnings, "; "));
-    [("UnmatchableOverride", unmatchable), ("ContestedKey", contested)]
+    let ineffective = (!good.warnings.is_empty()).then(|| some_of(&good.warnings, "; "));
+    [("IneffectiveSetting", ineffective), ("ContestedKey", contested)]
         .into_iter()
         .filter_map(|(reason, message)| Some((reason, message?)))
 }

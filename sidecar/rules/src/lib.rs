@@ -30,6 +30,7 @@ mod rule;
 mod share;
 mod source;
 mod traffic;
+mod warnings;
 mod written_key;
 
 pub use adjustments::{Adjusted, AdjustmentBook, MAX_ADJUSTMENTS, Resolved, Stamping};
@@ -53,7 +54,8 @@ pub use rule::{Reply, Rule, Skip, limit_spec};
 pub use share::{Share, show_tenant, tenant_key};
 pub use source::Source;
 pub use traffic::Traffic;
-pub use written_key::{WrittenKey, unmatchable_overrides};
+pub use warnings::ineffective_settings;
+pub use written_key::WrittenKey;
 
 /// What validation should have caught.
 #[derive(Debug, thiserror::Error)]

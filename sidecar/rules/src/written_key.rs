@@ -1,6 +1,6 @@
 //! A key as a person writes it in an override or an adjustment, with one value for each part.
 
-use headgate_crds::{KeySource, Limit, PolicySpec, Problem, Property};
+use headgate_crds::{KeySource, Limit, PolicySpec, Property};
 use headgate_limiter::KeyId;
 
 use crate::{
@@ -8,9 +8,6 @@ use crate::{
     fingerprint::descriptor_bucket,
     key::{self, Key, written_address},
 };
-
-/// The most overrides to warn of. More would bury the first.
-const MAX_WARNINGS: usize = 5;
 
 pub struct WrittenKey<'a> {
     pub limit: &'a Limit,
@@ -109,16 +106,4 @@ fn why_unmatchable(source: &KeySource, value: &str, spec: &PolicySpec) -> Option
         _ => (true, ""),
     };
     (!can_match).then_some(fix)
-}
-
-/// The overrides that can never match. They are valid, as they do no harm and may be stored already.
-pub fn unmatchable_overrides(spec: &PolicySpec) -> Vec<Problem> {
-    let problems = spec.limits.iter().enumerate().flat_map(|(position, limit)| {
-        limit.overrides.iter().enumerate().filter_map(move |(at, found)| {
-            let why = WrittenKey { limit, values: &found.key }.why_unmatchable(spec)?;
-            let field = format_args!("spec.limits[{position}].overrides[{at}].key");
-            Some(Problem::new(field, format_args!("can never match: {why}")))
-        })
-    });
-    problems.take(MAX_WARNINGS).collect()
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use headgate_crds::{ConsumerProfile, KeyedConsumer, Selector};
-use headgate_rules::{ConsumerSet, Policy, unmatchable_overrides};
+use headgate_rules::{ConsumerSet, Policy, ineffective_settings};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
@@ -110,10 +110,29 @@ fn an_override_that_can_never_match_is_named_with_its_fix() {
         let overrides =
             format!("overrides: [{{key: ['{good}'], limit: 2}}, {{key: ['{bad}'], limit: 2}}]");
         let policy = limit(&format!("key: [{{{source}}}], {overrides}"), &inline);
-        let [warning] = &unmatchable_overrides(&policy.spec)[..] else { panic!("{source}") };
+        let [warning] = &ineffective_settings(&policy.spec)[..] else { panic!("{source}") };
         assert_eq!(warning.field, "spec.limits[0].overrides[1].key");
         assert!(warning.message.contains(fix), "{warning}");
     }
+}
+
+#[test]
+fn parts_of_a_share_that_have_no_effect_are_warned_of() {
+    let fields = |more: &str| -> Vec<String> {
+        let warnings = ineffective_settings(&limit(more, "").spec);
+        warnings.iter().map(|it| it.field.replace("spec.limits[0].share.", "")).collect()
+    };
+    let weights = "weights: [{key: [shop/billing], weight: 2}, {key: [billing], weight: 2}]";
+    assert_eq!(
+        fields(&format!("share: {{by: [{{from: ServiceAccount}}], {weights}}}")),
+        ["weights[1].key"]
+    );
+    assert_eq!(fields("key: [{query: a}], share: {by: [{query: a, reveal: true}]}"), ["by"]);
+    assert_eq!(fields("key: [{query: a}], share: {by: [{query: a}, {query: b}]}"), [""; 0]);
+    let priorities = "{name: a, match: [{methods: [GET]}]},
+                      {name: b, match: [{methods: [GET]}, {methods: [PUT]}]},
+                      {name: c, match: [{methods: [PUT]}]}";
+    assert_eq!(fields(&format!("share: {{priorities: [{priorities}]}}")), ["priorities[2]"]);
 }
 
 #[test]

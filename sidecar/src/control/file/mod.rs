@@ -196,8 +196,8 @@ impl PolicyFile {
             let mut policy = self.policy(manifest)?;
             customers::select_consumers(&contents, manifest, &mut policy, &mut consumers);
             customers::adjust(&contents, manifest, &mut policy, &mut books)?;
-            for problem in headgate_rules::unmatchable_overrides(&manifest.spec) {
-                tracing::warn!(policy = manifest.name, %problem, "an override has no effect");
+            for problem in headgate_rules::ineffective_settings(&manifest.spec) {
+                tracing::warn!(policy = manifest.name, %problem, "a setting has no effect");
             }
             policies.push(policy);
         }
