@@ -28,6 +28,7 @@ mod usage;
 mod validation;
 mod watch;
 mod webhook;
+mod writes;
 
 use std::sync::Arc;
 use std::time::Duration;

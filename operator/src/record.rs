@@ -1,7 +1,9 @@
-//! The form of every ConfigMap in which the operator keeps something of a policy.
+//! The ConfigMaps in which the operator keeps something of a policy: their form, and the calls
+//! that read and write them.
 
 use k8s_openapi::{ByteString, api::core::v1::ConfigMap};
-use kube::api::ObjectMeta;
+use kube::api::{DeleteParams, ListParams, ObjectMeta, Patch, PatchParams};
+use kube::{Api, ResourceExt};
 
 use crate::index::Key;
 
@@ -9,6 +11,8 @@ pub const KIND_LABEL: &str = "headgate.dev/record";
 pub const UID_LABEL: &str = "headgate.dev/policy-uid";
 pub const POLICY_ANNOTATION: &str = "headgate.dev/policy";
 pub const LEDGER_KIND: &str = "ledger";
+/// Each ConfigMap may hold a megabyte.
+const PAGE_SIZE: u32 = 50;
 
 pub fn config_map(
     name: String,
@@ -35,4 +39,38 @@ pub fn config_map(
 pub fn bytes<'a>(map: &'a ConfigMap, format: &str) -> Option<&'a [u8]> {
     map.data.as_ref()?.get("version").filter(|version| *version == format)?;
     Some(&map.binary_data.as_ref()?.get("record")?.0)
+}
+
+/// Gives `read` each ConfigMap that `labels` selects. It returns `None` for one that it cannot use.
+pub async fn load_all(
+    maps: &Api<ConfigMap>,
+    labels: &str,
+    mut read: impl FnMut(&ConfigMap) -> Option<()>,
+) -> kube::Result<()> {
+    let mut params = ListParams::default().labels(labels).limit(PAGE_SIZE);
+    loop {
+        let page = maps.list(&params).await?;
+        for map in page.items.iter().filter(|map| read(map).is_none()) {
+            let name = map.name_any();
+            tracing::warn!(name, "ignored a record that is damaged or from a later release");
+        }
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(());
+        }
+    }
+}
+
+/// Creates the ConfigMap, or replaces what the operator last wrote in it.
+pub async fn store(maps: &Api<ConfigMap>, map: ConfigMap) -> kube::Result<()> {
+    let params = PatchParams::apply("headgate-operator").force();
+    maps.patch_metadata(&map.name_any(), &params, &Patch::Apply(&map)).await.map(drop)
+}
+
+/// Succeeds if it is gone already.
+pub async fn delete(maps: &Api<ConfigMap>, name: &str) -> kube::Result<()> {
+    match maps.delete(name, &DeleteParams::default()).await {
+        Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
+        other => other.map(drop),
+    }
 }

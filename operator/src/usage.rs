@@ -9,7 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream::BoxStream};
-use headgate_ledger::query::{Query, TICKET_KIND, ticket_name};
+use headgate_crds::PolicySpec;
+use headgate_ledger::query::{Period, Query, TICKET_KIND, ticket_name};
 use headgate_rules::Source;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Limited, StreamBody};
@@ -118,21 +119,7 @@ impl Usage {
 
     async fn read(&self, query: Query, reading: &mut Reading) -> Result<(), String> {
         let (policy, accepted) = self.find(&query)?;
-        // Past periods may hold a limit that has since been removed.
-        if let Some(wanted) = query.limit.as_ref().filter(|_| query.period == Default::default()) {
-            let long = accepted
-                .spec
-                .limits
-                .iter()
-                .filter(|it| it.per.is_some_and(headgate_crds::Period::is_long));
-            let names: Vec<_> = long.map(|limit| limit.name.as_str()).collect();
-            if !names.contains(&wanted.as_str()) {
-                let wanted = short(wanted);
-                return Err(format!(
-                    "{wanted:?} is not among the limits that have a period of an hour or more: {names:?}"
-                ));
-            }
-        }
+        check_limit(&query, &accepted.spec)?;
         let _turn = timeout(TURN_TIMEOUT, self.readers.acquire()).await.map_err(|_| BUSY)?;
         if !query.key.is_empty() {
             let secret = self.trust.borrow().fingerprint_key(&policy.uid);
@@ -146,7 +133,8 @@ impl Usage {
             reading.keep_to(keys.map_err(|error| error.to_string())??);
         }
         self.stores.read(&policy, reading).await.map_err(|error| {
-            tracing::warn!(%policy, error = error.describe(), "cannot read the ledger");
+            let error = anyhow::Error::new(error);
+            tracing::warn!(%policy, error = format!("{error:#}"), "cannot read the ledger");
             format!("cannot read the ledger, as {error}; the operator's log has more")
         })
     }
@@ -179,6 +167,21 @@ impl Usage {
     }
 }
 
+/// Only the current period is checked, as past ones may hold a limit that has since been removed.
+fn check_limit(query: &Query, spec: &PolicySpec) -> Result<(), String> {
+    let long = spec.limits.iter().filter(|it| it.per.is_some_and(headgate_crds::Period::is_long));
+    let names: Vec<_> = long.map(|limit| limit.name.as_str()).collect();
+    match &query.limit {
+        Some(wanted) if query.period == Period::Current && !names.contains(&wanted.as_str()) => {
+            let wanted = short(wanted);
+            Err(format!(
+                "{wanted:?} is not among the limits that have a period of an hour or more: {names:?}"
+            ))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// The key's fingerprint under each long limit whose key has that many parts.
 fn fingerprints(source: Source, values: &[String]) -> Result<Vec<u64>, String> {
     let policy = headgate_rules::Policy::new(source).map_err(|error| error.to_string())?;
@@ -193,4 +196,30 @@ fn fingerprints(source: Source, values: &[String]) -> Result<Vec<u64>, String> {
         ));
     }
     Ok(keys)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_limit_that_the_ledger_cannot_have_is_an_error_that_lists_the_others() {
+        let spec = serde_json::from_value(json!({"selector": {}, "limits": [
+            {"name": "rate", "limit": 5, "per": "1s"},
+            {"name": "daily", "limit": 50, "per": "1d"},
+        ]}))
+        .unwrap();
+        let check = |limit: Option<&str>, period| {
+            check_limit(&Query { limit: limit.map(Into::into), period, ..Query::default() }, &spec)
+        };
+        for limit in ["rate", "dialy"] {
+            let error = check(Some(limit), Period::Current).unwrap_err();
+            assert!(error.contains(limit) && error.ends_with(r#"["daily"]"#), "{error}");
+        }
+        assert_eq!(check(Some("daily"), Period::Current), Ok(()));
+        assert_eq!(check(None, Period::Current), Ok(()));
+        assert_eq!(check(Some("removed"), Period::All), Ok(()));
+    }
 }

@@ -5,17 +5,15 @@ use std::sync::Arc;
 
 use headgate_rules::AdjustmentBook;
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
+use kube::api::ObjectMeta;
 use kube::{Api, Client, ResourceExt};
-use serde_json::json;
 
 use crate::index::{Key, Uid};
+use crate::record::{self, POLICY_ANNOTATION};
 
 const VERSION: &str = "1";
 /// Its value is the policy's UID.
 const LABEL: &str = "headgate.dev/adjustments-of";
-/// Each ConfigMap may hold a megabyte.
-const PAGE_SIZE: u32 = 50;
 
 pub struct Books {
     maps: Api<ConfigMap>,
@@ -33,23 +31,10 @@ impl Books {
 
     pub async fn load(&self) -> kube::Result<HashMap<Uid, AdjustmentBook>> {
         let mut books = HashMap::new();
-        let mut params = ListParams::default().labels(LABEL).limit(PAGE_SIZE);
-        loop {
-            let page = self.maps.list(&params).await?;
-            for map in &page.items {
-                match decode(map) {
-                    Some((policy, book)) => drop(books.insert(policy, book)),
-                    None => tracing::warn!(
-                        name = map.name_any(),
-                        "ignored a record that is damaged or from a later release"
-                    ),
-                }
-            }
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
-                return Ok(books);
-            }
-        }
+        let read =
+            |map: &ConfigMap| decode(map).map(|(policy, book)| _ = books.insert(policy, book));
+        record::load_all(&self.maps, LABEL, read).await?;
+        Ok(books)
     }
 
     /// An empty book needs no record.
@@ -57,26 +42,11 @@ impl Books {
         if book.is_empty() {
             return self.delete(&policy.uid).await;
         }
-        let name = self.name(&policy.uid);
-        let map = json!({
-            "apiVersion": "v1",
-            "kind": "ConfigMap",
-            "metadata": {
-                "name": name,
-                "labels": {LABEL: *policy.uid},
-                "annotations": {"headgate.dev/policy": policy.to_string()},
-            },
-            "data": {"version": VERSION, "book": *encode(book)},
-        });
-        let params = PatchParams::apply("headgate-operator").force();
-        self.maps.patch_metadata(&name, &params, &Patch::Apply(map)).await.map(drop)
+        record::store(&self.maps, config_map(self.name(&policy.uid), policy, book)).await
     }
 
     pub async fn delete(&self, policy: &str) -> kube::Result<()> {
-        match self.maps.delete(&self.name(policy), &DeleteParams::default()).await {
-            Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
-            other => other.map(drop),
-        }
+        record::delete(&self.maps, &self.name(policy)).await
     }
 
     fn name(&self, policy: &str) -> String {
@@ -84,8 +54,48 @@ impl Books {
     }
 }
 
+fn config_map(name: String, policy: &Key, book: &AdjustmentBook) -> ConfigMap {
+    let data = [("version", VERSION), ("book", &encode(book))].map(|(k, v)| (k.into(), v.into()));
+    ConfigMap {
+        metadata: ObjectMeta {
+            name: Some(name),
+            labels: Some([(LABEL.into(), policy.uid.to_string())].into()),
+            annotations: Some([(POLICY_ANNOTATION.into(), policy.to_string())].into()),
+            ..ObjectMeta::default()
+        },
+        data: Some(data.into()),
+        ..ConfigMap::default()
+    }
+}
+
 fn decode(map: &ConfigMap) -> Option<(Uid, AdjustmentBook)> {
     let data =
         map.data.as_ref().filter(|data| data.get("version").is_some_and(|it| it == VERSION))?;
     Some((map.labels().get(LABEL)?.as_str().into(), serde_json::from_str(data.get("book")?).ok()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_stored_form_stays_the_same_and_reads_back() {
+        let policy = Key { uid: "p".into(), namespace: "shop".into(), name: "api".into() };
+        let book = AdjustmentBook::default();
+        let map = config_map("headgate-adjustments-p".into(), &policy, &book);
+        let stored = json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {
+                "name": "headgate-adjustments-p",
+                "labels": {"headgate.dev/adjustments-of": "p"},
+                "annotations": {"headgate.dev/policy": "shop/api"},
+            },
+            "data": {"version": "1", "book": *encode(&book)},
+        });
+        assert_eq!(json!(map), stored);
+        assert!(decode(&map) == Some((policy.uid, book)));
+    }
 }

@@ -17,17 +17,15 @@ use futures_util::future::join_all;
 use headgate_crds::{RateLimitAdjustment, RateLimitConsumer};
 use headgate_rules::{AdjustmentBook, Stamping};
 use jiff::Timestamp;
-use kube::api::{Patch, PatchParams};
 use kube::{Client, Resource};
 use serde::Serialize;
-use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::{books::Books, plan::Plan};
 use crate::fleet::RECONNECT_GRACE;
 use crate::index::{Index, Key, Uid, untyped_api};
 use crate::state::State;
-use crate::{Settings, trust};
+use crate::{Settings, trust, writes};
 
 /// The pause between checks for sidecars' acknowledgements. It starts here after a change, and
 /// doubles up to `LONGEST_PAUSE`.
@@ -147,19 +145,11 @@ impl Keeper {
         &self,
         statuses: Vec<(Key, impl Serialize)>,
     ) -> bool {
-        let writes = statuses.into_iter().map(|(key, status)| {
+        let calls = statuses.into_iter().map(|(key, status)| {
             let api = untyped_api::<K>(&self.client, Some(&key.namespace));
-            // The `test` operation keeps this status off a new object of the same name.
-            let patch = json!([
-                {"op": "test", "path": "/metadata/uid", "value": *key.uid},
-                {"op": "add", "path": "/status", "value": status},
-            ]);
-            let patch = Patch::<()>::Json(serde_json::from_value(patch).unwrap_or_default());
-            self.write("status", async move {
-                api.patch_status(&key.name, &PatchParams::default(), &patch).await.map(drop)
-            })
+            self.write("status", async move { writes::set_status(&api, &key, status).await })
         });
-        join_all(writes).await.contains(&true)
+        join_all(calls).await.contains(&true)
     }
 
     async fn write(
@@ -167,12 +157,8 @@ impl Keeper {
         kind: &'static str,
         call: impl Future<Output = kube::Result<()>>,
     ) -> bool {
-        let error = match timeout(WRITE_TIMEOUT, call).await {
-            Ok(result) => result.err().map(|error| error.to_string()),
-            Err(elapsed) => Some(elapsed.to_string()),
-        };
-        self.state.metrics.count_write(kind, error.is_none());
-        error.inspect(|error| tracing::warn!(kind, error, "a write failed")).is_none()
+        let outcome = writes::attempt(&self.state.metrics, kind, WRITE_TIMEOUT, call).await;
+        outcome.inspect_err(|error| tracing::warn!(kind, error, "a write failed")).is_ok()
     }
 }
 

@@ -3,12 +3,10 @@
 use headgate_crds::{Action, AdjustmentStatus, ConsumerStatus, Phase, show_key_hash};
 use headgate_rules::{AdjustmentBook, MAX_ADJUSTMENTS, Resolved, show_key};
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
 use super::plan::Item;
-use crate::api_time::to_api;
 use crate::index::{Consumer, Consumers, Index, Key};
-use crate::status::Ack;
+use crate::status::{Ack, Verdict};
 use crate::text::some_of;
 
 /// A running pod, and the version of the book that its sidecar has in force.
@@ -54,9 +52,18 @@ pub fn of_adjustment(
         Ok((_, resolved)) => progress(resolved, book, pods, now),
     };
     let holds = phase == Phase::Applied || (phase == Phase::Expired && was_applied);
-    let facts = Facts { name: "Applied", holds, reason: format!("{phase:?}"), message, generation };
-    let conditions = vec![facts.condition(&shown.conditions, now)];
+    let verdict = Verdict(Some(holds), reason(phase), message);
+    let conditions = vec![verdict.condition("Applied", generation, &shown.conditions, now)];
     AdjustmentStatus { observed_generation: generation, phase, fingerprint, conditions }
+}
+
+fn reason(phase: Phase) -> &'static str {
+    match phase {
+        Phase::Pending => "Pending",
+        Phase::Applied => "Applied",
+        Phase::Expired => "Expired",
+        Phase::Invalid => "Invalid",
+    }
 }
 
 fn progress(
@@ -127,36 +134,10 @@ pub fn of_consumer(all: &Consumers, consumer: &Consumer, now: Timestamp) -> Cons
             )
         }
     };
-    let generation = consumer.generation;
-    let facts =
-        Facts { name: "Accepted", holds: false, reason: reason.into(), message, generation };
+    let verdict = Verdict(Some(false), reason, message);
     let shown = consumer.status.as_ref().map_or(&[][..], |status| &status.conditions);
     ConsumerStatus {
-        conditions: vec![facts.condition(shown, now)],
+        conditions: vec![verdict.condition("Accepted", consumer.generation, shown, now)],
         contested_keys: hashes.into_iter().map(show_key_hash).collect(),
-    }
-}
-
-struct Facts {
-    name: &'static str,
-    holds: bool,
-    reason: String,
-    message: String,
-    generation: i64,
-}
-
-impl Facts {
-    fn condition(self, shown: &[Condition], now: Timestamp) -> Condition {
-        let status = if self.holds { "True" } else { "False" };
-        let old = shown.iter().find(|old| old.type_ == self.name && old.status == status);
-        let now = to_api(now);
-        Condition {
-            type_: self.name.into(),
-            status: status.into(),
-            reason: self.reason,
-            message: self.message,
-            observed_generation: Some(self.generation),
-            last_transition_time: old.map_or(now, |old| old.last_transition_time.clone()),
-        }
     }
 }

@@ -1,5 +1,5 @@
 use headgate_crds::{AdjustmentStatus, Phase};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::*;
 use crate::index::Adjustment;

@@ -19,6 +19,7 @@ use std::collections::BTreeMap;
 
 use headgate_crds::mesh::{Mesh, MeshKind};
 use headgate_crds::pod::{self, Capture, DECLINED_ANNOTATION, PodPlan};
+use headgate_ledger::query::new_token;
 use k8s_openapi::api::core::v1::{LimitRangeItem, Pod, ResourceQuotaSpec, ResourceRequirements};
 use kube::ResourceExt;
 use kube::core::DynamicObject;
@@ -75,14 +76,8 @@ fn patched(
 ) -> Result<AdmissionResponse, String> {
     let before = json!(object);
     let mut after = before.clone();
-    response.warnings = inject(&mut after, settings, context, &new_token()?)?.map(|w| vec![w]);
+    response.warnings = inject(&mut after, settings, context, &new_token())?.map(|w| vec![w]);
     response.with_patch(json_patch::diff(&before, &after)).map_err(|error| error.to_string())
-}
-
-fn new_token() -> Result<String, String> {
-    let mut bytes = [0; 16];
-    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| "the operator has no source of randomness")?;
-    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
 }
 
 /// Edits `pod`, and returns a warning for whoever created it. An error refuses the pod.

@@ -6,10 +6,9 @@ use std::sync::Arc;
 
 use headgate_proto::control::LimitLevels;
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use prost::Message;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::fleet::Tally;
 use crate::index::{Accepted, Key, Uid};
@@ -17,8 +16,6 @@ use crate::record::{self, KIND_LABEL, LEDGER_KIND, POLICY_ANNOTATION, UID_LABEL}
 
 const VERSION: &str = "1";
 const MAX_COUNTS_BYTES: usize = 1_000_000;
-/// Each ConfigMap may hold a megabyte.
-const PAGE_SIZE: u32 = 50;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Record {
@@ -85,37 +82,18 @@ impl Records {
     pub async fn load(&self) -> kube::Result<Loaded> {
         let mut loaded = Loaded::default();
         let labels = format!("{KIND_LABEL},{KIND_LABEL}!={LEDGER_KIND}");
-        let mut params = ListParams::default().labels(&labels).limit(PAGE_SIZE);
-        loop {
-            let page = self.maps.list(&params).await?;
-            for map in &page.items {
-                if loaded.add(map).is_none() {
-                    let name = map.name_any();
-                    tracing::warn!(
-                        name,
-                        "ignored a record that is damaged or from a later release"
-                    );
-                }
-            }
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
-                return Ok(loaded);
-            }
-        }
+        record::load_all(&self.maps, &labels, |map| loaded.add(map)).await?;
+        Ok(loaded)
     }
 
     pub async fn store(&self, policy: &Key, record: Record, bytes: Vec<u8>) -> kube::Result<()> {
         let name = self.name(&policy.uid, record);
-        let map = record::config_map(name.clone(), record.name(), policy, VERSION, bytes);
-        let params = PatchParams::apply("headgate-operator").force();
-        self.maps.patch_metadata(&name, &params, &Patch::Apply(json!(map))).await.map(drop)
+        let map = record::config_map(name, record.name(), policy, VERSION, bytes);
+        record::store(&self.maps, map).await
     }
 
     pub async fn delete(&self, policy: &str, record: Record) -> kube::Result<()> {
-        match self.maps.delete(&self.name(policy, record), &DeleteParams::default()).await {
-            Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
-            other => other.map(drop),
-        }
+        record::delete(&self.maps, &self.name(policy, record)).await
     }
 
     fn name(&self, policy: &str, record: Record) -> String {
@@ -153,6 +131,7 @@ impl Loaded {
 #[cfg(test)]
 mod tests {
     use k8s_openapi::ByteString;
+    use serde_json::json;
 
     use super::*;
 

@@ -6,10 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use headgate_crds::PolicyStatus;
-use kube::api::{Patch, PatchParams};
-use serde_json::json;
 use tokio::sync::{Notify, mpsc};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Term;
 use super::events::MAX_WAITING_NOTICES;
@@ -18,6 +16,7 @@ use crate::fleet::RECONNECT_GRACE;
 use crate::index::{Key, Uid, policy_api};
 use crate::ledger::Keeper;
 use crate::status::{is_awaiting_sidecars, transitions};
+use crate::writes;
 
 /// Counts are written this often at most, and everything is looked at this often.
 const PERIOD: Duration = Duration::from_secs(5);
@@ -163,14 +162,7 @@ impl Writer {
     async fn write_status(&mut self, status: PolicyStatus) {
         let (client, key) = (self.term.client.clone(), self.key.clone());
         let api = policy_api(&client, key.policy_kind(), Some(&key.namespace));
-        // The `test` operation keeps this status off a new policy of the same name.
-        let patch = json!([
-            {"op": "test", "path": "/metadata/uid", "value": *key.uid},
-            {"op": "add", "path": "/status", "value": status},
-        ]);
-        let patch = Patch::<()>::Json(serde_json::from_value(patch).unwrap_or_default());
-        if !self.write("status", api.patch_status(&key.name, &PatchParams::default(), &patch)).await
-        {
+        if !self.write("status", writes::set_status(&api, &key, &status)).await {
             return;
         }
         let old = std::mem::replace(&mut self.status, status);
@@ -199,11 +191,7 @@ impl Term {
         call: impl Future<Output = kube::Result<T>>,
     ) -> bool {
         let _turn = self.writes.acquire().await;
-        let error = match timeout(WRITE_TIMEOUT, call).await {
-            Ok(result) => result.err().map(|error| error.to_string()),
-            Err(elapsed) => Some(elapsed.to_string()),
-        };
-        self.state.metrics.count_write(kind, error.is_none());
-        error.inspect(|error| tracing::warn!(%policy, kind, error, "a write failed")).is_none()
+        let outcome = writes::attempt(&self.state.metrics, kind, WRITE_TIMEOUT, call).await;
+        outcome.inspect_err(|error| tracing::warn!(%policy, kind, error, "a write failed")).is_ok()
     }
 }

@@ -97,13 +97,10 @@ impl BuiltIn {
     async fn delete_unnamed_segments(&mut self) {
         let named = self.manifest.segments().map(|(segment, _)| self.name_of(&segment)).collect();
         for name in &self.segments - &named {
-            match self.maps.delete(&name, &DeleteParams::default()).await {
-                Err(kube::Error::Api(status)) if status.is_not_found() => {}
-                Ok(_) => {}
-                // The next commit tries again.
-                Err(_) => continue,
+            // After a failure, the next commit tries again.
+            if record::delete(&self.maps, &name).await.is_ok() {
+                self.segments.remove(&name);
             }
-            self.segments.remove(&name);
         }
     }
 }

@@ -73,7 +73,7 @@ impl Keeper<'_> {
                 }
                 mail.failing_since.get_or_insert_with(Instant::now).elapsed()
             };
-            let error = error.describe();
+            let error = format!("{:#}", anyhow::Error::new(error));
             if error != logged {
                 tracing::warn!(policy = %self.policy, error, "cannot use the ledger's store");
                 logged = error;

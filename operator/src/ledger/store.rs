@@ -32,15 +32,6 @@ pub enum Error {
     ReaderGone,
 }
 
-impl Error {
-    /// The error's message, followed by those of its causes.
-    pub fn describe(&self) -> String {
-        let first: &dyn std::error::Error = self;
-        let causes = std::iter::successors(Some(first), |error| error.source());
-        causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
-    }
-}
-
 /// One policy's ledger in a store.
 pub(super) trait Store {
     /// Reads the book, or as much of it as a cache holds. Call it first, and after any failure.

@@ -1,5 +1,6 @@
 //! A policy's status, worked out from the index and the sidecars' reports. Pure.
 
+mod condition;
 mod counts;
 mod customers;
 mod mesh;
@@ -15,19 +16,17 @@ mod traffic;
 use std::collections::HashMap;
 
 use headgate_crds::PolicyStatus;
-use headgate_crds::text::printable_within;
 use headgate_proto::control::{MemoryShortage, PolicyReport};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
-use crate::api_time::to_api;
 use crate::index::{Entry, Index, Uid};
 use crate::ledger::Health;
 use crate::text::short;
+pub use condition::Verdict;
 pub use counts::PolicyCounts;
 pub use pods::is_awaiting_sidecars;
 
-const MAX_MESSAGE_CHARS: usize = 4096;
 /// Enough to name a few in a message.
 const MAX_LISTED: usize = 16;
 
@@ -89,9 +88,6 @@ pub struct Facts<'a> {
     pub now: Timestamp,
 }
 
-/// A condition's status, reason and message.
-struct Verdict(Option<bool>, &'static str, String);
-
 /// The result equals `previous` unless something has changed, so an idle policy causes no write.
 pub fn status(facts: &Facts, previous: &PolicyStatus) -> PolicyStatus {
     let generation = facts.entry.policy.generation;
@@ -112,18 +108,7 @@ pub fn status(facts: &Facts, previous: &PolicyStatus) -> PolicyStatus {
         ("Conflicted", conflicted),
     ];
     let conditions = verdicts.into_iter().filter_map(|(name, verdict)| {
-        let Verdict(holds, reason, message) = verdict?;
-        let status = holds.map_or("Unknown", |holds| if holds { "True" } else { "False" });
-        let old = previous.conditions.iter().find(|old| old.type_ == name && old.status == status);
-        Some(Condition {
-            type_: name.into(),
-            status: status.into(),
-            reason: reason.into(),
-            message: printable_within(&message, MAX_MESSAGE_CHARS),
-            observed_generation: Some(generation),
-            last_transition_time: old
-                .map_or(to_api(facts.now), |old| old.last_transition_time.clone()),
-        })
+        Some(verdict?.condition(name, generation, &previous.conditions, facts.now))
     });
     PolicyStatus {
         observed_generation: Some(generation),
@@ -149,13 +134,6 @@ pub fn transitions<'a>(
                 && (!rejects || old.observed_generation == new.observed_generation)
         })
     })
-}
-
-impl Verdict {
-    /// The same cause, for a condition that is True when something is wrong.
-    fn holding(&self) -> Self {
-        Self(Some(true), self.1, self.2.clone())
-    }
 }
 
 fn accepted(entry: &Entry) -> Verdict {

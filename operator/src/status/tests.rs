@@ -4,6 +4,7 @@ use headgate_proto::control::{KeyCount, LimitReport};
 use serde_json::{Value, json};
 
 use super::*;
+use crate::api_time::to_api;
 use crate::index::tests::{egress, key, labels, pod, spec};
 use crate::index::{NetworkPolicy, Pod, Service};
 

@@ -82,6 +82,7 @@ pub fn ticket_name(token: &str) -> String {
     hex::encode(digest(&SHA256, token.as_bytes()))
 }
 
+/// A secret that nobody can guess, as text.
 pub fn new_token() -> String {
     let mut bytes = [0; 32];
     aws_lc_rs::rand::fill(&mut bytes).expect("AWS-LC aborts rather than fail");

@@ -40,7 +40,7 @@ impl Server {
         let mut reading = Reading::new(query, chunks);
         let send = async {
             let outcome = self.store().read(&mut reading).await;
-            reading.finish(outcome.map_err(|error| error.describe())).await;
+            reading.finish(outcome.map_err(|error| format!("{error:?}"))).await;
         };
         let receive = async {
             while let Some(chunk) = receiver.recv().await {
@@ -225,7 +225,8 @@ async fn the_built_in_ledger_is_carried_over_once_and_an_earlier_writer_is_shut_
 async fn the_server_is_verified_and_no_error_has_the_password() {
     let server = Server::start();
     let refusal = async |expected: &str| {
-        let error = server.store().open().await.err().unwrap().describe();
+        let error = anyhow::Error::new(server.store().open().await.err().unwrap());
+        let error = format!("{error:#}");
         assert!(error.contains(expected) && !error.contains("p%40ss"), "{error}");
     };
     server.0.set_uri("localhost", "?sslmode=prefer");
