@@ -6,6 +6,7 @@ use std::{
 };
 
 use headgate_base::body::Body;
+use http::Uri;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
@@ -64,6 +65,21 @@ pub fn client(ca_bundle: Option<&str>) -> Result<Client, Error> {
         .timer(TokioTimer::new())
         .pool_timer(TokioTimer::new())
         .build(connector))
+}
+
+/// Where a redirect's `Location` leads. Dot segments are left for the server to resolve.
+pub fn resolve(from: &Uri, location: &str) -> Option<Uri> {
+    let (scheme, host, path) = (from.scheme_str()?, from.authority()?, from.path());
+    let has_scheme = location.split(['/', '?', '#']).next().is_some_and(|it| it.contains(':'));
+    let before = match location.as_bytes() {
+        _ if has_scheme => String::new(),
+        [b'/', b'/', ..] => format!("{scheme}:"),
+        [b'/', ..] => format!("{scheme}://{host}"),
+        [b'?', ..] => format!("{scheme}://{host}{path}"),
+        _ => format!("{scheme}://{host}{}/", path.rsplit_once('/').map_or("", |it| it.0)),
+    };
+    let to: Uri = (before + location).parse().ok()?;
+    matches!(to.scheme_str(), Some("http" | "https")).then_some(to)
 }
 
 pub fn provider() -> Arc<CryptoProvider> {

@@ -10,11 +10,13 @@ use anyhow::{bail, ensure};
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use headgate_base::{body::Body, problem};
 use headgate_crds::pod::{PROBE_HEADER, PROBE_PREFIX, PodPlan, Probe, ProbeProtocol};
+use headgate_proto::health::{
+    HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
+};
 use headgate_rules::forwarded::UNSAFE_IN_URI;
 use http::{
     HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri,
     header::{ACCEPT, CONNECTION, HOST, LOCATION, USER_AGENT},
-    uri::PathAndQuery,
 };
 use http_body_util::{BodyExt, Limited};
 use hyper_util::rt::TokioIo;
@@ -114,16 +116,9 @@ impl Call {
 
     /// `None` for a redirect to another host, which counts as success.
     fn follow(&self, location: &str) -> Option<Self> {
-        if location.starts_with("//") {
-            return None;
-        }
-        if !location.starts_with("http://") && !location.starts_with("https://") {
-            let base = self.path.split('?').next()?.rsplit_once('/')?.0;
-            let is_absolute = location.starts_with('/');
-            let path = if is_absolute { location.into() } else { format!("{base}/{location}") };
-            return Some(Self { path, ..*self });
-        }
-        let url: Uri = location.parse().ok()?;
+        let scheme = if self.uses_tls { "https" } else { "http" };
+        let from: Uri = format!("{scheme}://{}{}", self.app, self.path).parse().ok()?;
+        let url = https::resolve(&from, location)?;
         let host: IpAddr = url.host()?.trim_matches(['[', ']']).parse().ok()?;
         let uses_tls = url.scheme_str() == Some("https");
         let app = SocketAddr::new(host, url.port_u16().unwrap_or(if uses_tls { 443 } else { 80 }));
@@ -146,28 +141,10 @@ async fn exchange(
     Ok((head.status, location.map(String::from)))
 }
 
-#[derive(prost::Message)]
-struct HealthCheckRequest {
-    #[prost(string, tag = "1")]
-    service: String,
-}
-
-#[derive(prost::Message)]
-struct HealthCheckResponse {
-    #[prost(int32, tag = "1")]
-    status: i32,
-}
-
 async fn check_health(app: SocketAddr, service: &str) -> anyhow::Result<StatusCode> {
-    const SERVING: i32 = 1;
-    let channel = tonic::transport::Endpoint::from_shared(format!("http://{app}"))?;
-    let mut client = tonic::client::Grpc::new(channel.connect().await?);
-    client.ready().await?;
-    let request = tonic::Request::new(HealthCheckRequest { service: service.into() });
-    let method = PathAndQuery::from_static("/grpc.health.v1.Health/Check");
-    let reply: tonic::Response<HealthCheckResponse> =
-        client.unary(request, method, tonic_prost::ProstCodec::default()).await?;
-    ensure!(reply.get_ref().status == SERVING, "the gRPC service is not SERVING");
+    let mut client = HealthClient::connect(format!("http://{app}")).await?;
+    let reply = client.check(HealthCheckRequest { service: service.into() }).await?;
+    ensure!(reply.get_ref().status() == ServingStatus::Serving, "the gRPC service is not SERVING");
     Ok(StatusCode::OK)
 }
 
@@ -232,5 +209,7 @@ mod tests {
         ] {
             assert_eq!(first.follow(location), next, "{location}");
         }
+        let secure = |path| call("[fd00::1]:8443", true, path);
+        assert_eq!(secure("/a").follow("/b"), Some(secure("/b")));
     }
 }

@@ -73,23 +73,11 @@ impl KeySource {
     }
 }
 
-/// Where a `Location` leads. Dot segments are left for the server to resolve.
 fn redirect(from: &Uri, location: &str) -> Result<Uri, Unfetched> {
-    let scheme = from.scheme_str().unwrap_or_default();
-    let (host, path) = (from.authority().map_or("", |host| host.as_str()), from.path());
-    let has_scheme = location.split(['/', '?', '#']).next().is_some_and(|it| it.contains(':'));
-    let before = match location.as_bytes() {
-        _ if has_scheme => String::new(),
-        [b'/', b'/', ..] => format!("{scheme}:"),
-        [b'/', ..] => format!("{scheme}://{host}"),
-        [b'?', ..] => format!("{scheme}://{host}{path}"),
-        _ => format!("{scheme}://{host}{}/", path.rsplit_once('/').map_or("", |it| it.0)),
-    };
-    let to: Uri = (before + location).parse().map_err(|_| Unfetched::BadRedirect)?;
-    match (scheme, to.scheme_str()) {
-        (_, Some("https")) | ("http", Some("http")) => Ok(to),
-        (_, Some("http")) => Err(Unfetched::Downgrade),
-        _ => Err(Unfetched::BadRedirect),
+    let to = https::resolve(from, location).ok_or(Unfetched::BadRedirect)?;
+    match (from.scheme_str(), to.scheme_str()) {
+        (Some("https"), Some("http")) => Err(Unfetched::Downgrade),
+        _ => Ok(to),
     }
 }
 
