@@ -74,6 +74,16 @@ async fn a_bad_start_names_its_cause() {
     for (policies, args, cause) in [
         (limit.replace("1y", "1x"), &[][..], "spec.limits[0].per"),
         (limit.clone(), &["--gossip", "0.0.0.0:4742"], "without certificates is refused"),
+        (
+            limit.clone(),
+            &[
+                "--gossip=0.0.0.0:4742",
+                "--gossip-certificate=c",
+                "--gossip-key=k",
+                "--gossip-roots=r",
+            ],
+            "needs --secret",
+        ),
         (limit.clone(), &["--egress", "0.0.0.0:4740"], "use a loopback address"),
         (
             limit.clone(),

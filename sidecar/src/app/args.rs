@@ -68,7 +68,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", requires = "gossip_certificate")]
     pub(crate) gossip_roots: Option<PathBuf>,
     /// With --policy: the secret from which keys' fingerprints are derived. Peers need the same
-    /// one. Default: random, or fixed with --gossip
+    /// one, and must be given it unless they are on loopback. Default: random, or fixed with --gossip
     #[arg(long, value_name = "TEXT", env = "HEADGATE_SECRET", hide_env_values = true)]
     pub(crate) secret: Option<String>,
     /// Request threads. Default: the cores this process may use, up to 16

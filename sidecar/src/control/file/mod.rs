@@ -35,6 +35,10 @@ pub enum Error {
     PlainGossip(SocketAddr),
     #[error("{0} does not name a peer; give the IP and port at which the others reach it")]
     NotAPeer(SocketAddr),
+    #[error(
+        "gossip with {0} needs --secret; set it, or HEADGATE_SECRET, to the same random text on every peer"
+    )]
+    NoSecret(SocketAddr),
     #[error("the system has no random numbers")]
     NoRandomness,
     #[error("cannot read {}: {cause}", .path.display())]
@@ -74,6 +78,10 @@ impl PolicyFile {
         for address in settings.gossip.iter().chain(&settings.peers) {
             if !address.ip().is_loopback() && settings.identity.is_empty() {
                 return Err(Error::PlainGossip(*address));
+            }
+            // With a known secret, a reader of the logs could test guesses against a fingerprint.
+            if !address.ip().is_loopback() && settings.secret.as_deref().is_none_or(str::is_empty) {
+                return Err(Error::NoSecret(*address));
             }
             if address.ip().is_unspecified() || address.port() == 0 {
                 return Err(Error::NotAPeer(*address));
