@@ -59,7 +59,7 @@ impl<'f> Parser<'f> {
             return Err(Reason::CarriageReturn);
         }
         self.read_line(line, values)?;
-        self.interpret(values)
+        self.interpret(values, false)
     }
 
     /// Reads a row of a table, as [`Records`](super::Records) gives it.
@@ -71,7 +71,7 @@ impl<'f> Parser<'f> {
     ) -> Result<Entry, Reason> {
         values.clear();
         columns.read(row, values)?;
-        self.interpret(values)
+        self.interpret(values, columns.may_group_by_dots)
     }
 
     fn read_line<'a>(&mut self, line: &'a str, values: &mut Values<'a>) -> Result<(), Reason> {
@@ -101,14 +101,19 @@ impl<'f> Parser<'f> {
         }
     }
 
-    fn interpret(&mut self, values: &mut Values<'_>) -> Result<Entry, Reason> {
+    fn interpret(
+        &mut self,
+        values: &mut Values<'_>,
+        may_group_by_dots: bool,
+    ) -> Result<Entry, Reason> {
         self.unwrap_message(values, 0);
         let written = values.get(TIME).ok_or(Reason::NoTime)?;
         let mut time = self.clock.read(written).ok_or(Reason::TimeNotUnderstood)?;
         let client = values.get(CLIENT).and_then(value::address);
         let status = values.get(STATUS).and_then(value::status);
         let duration = Duration::of(values);
-        let millis = duration.and_then(|duration| value::millis(duration.text, duration.unit));
+        let clear = duration.filter(|it| !(may_group_by_dots && it.may_be_thousands()));
+        let millis = clear.and_then(|duration| value::millis(duration.text, duration.unit));
 
         let states = &mut self.states[..];
         let has_line = values.get(REQUEST_LINE).is_some();
@@ -217,6 +222,20 @@ struct Duration<'v> {
 }
 
 impl<'v> Duration<'v> {
+    /// Whether it is written as `1.500` is. Seconds are exempt: nginx writes them so, and few
+    /// requests take a thousand.
+    fn may_be_thousands(&self) -> bool {
+        let number = self.text.trim_end_matches(char::is_alphabetic);
+        let is_seconds = match &self.text[number.len()..] {
+            "" => self.unit == Some(1e3),
+            suffix => suffix == "s",
+        };
+        let is_grouped = |(whole, rest): (&str, &str)| {
+            (1..=3).contains(&whole.len()) && !whole.starts_with('0') && rest.len() == 3
+        };
+        !is_seconds && number.trim_end().split_once('.').is_some_and(is_grouped)
+    }
+
     fn of(values: &'v Values<'_>) -> Option<Self> {
         let time_field = || values.source(TIME).unwrap_or_default();
         if let Some(text) = values.get(SECONDS) {

@@ -217,6 +217,27 @@ fn a_duration_takes_its_servers_unit_and_is_never_guessed() {
 }
 
 #[test]
+fn a_dot_that_may_separate_thousands_is_not_taken_for_a_decimal_point() {
+    for (table, expected) in [
+        ("time;duration_ms\n1;1.500", None),
+        ("time;path;latency\n1;/;12.250 ms", None),
+        ("time;duration_ms\n1;1500", Some(1500)),
+        ("time;duration_ms\n1;12.25", Some(12)),
+        ("time;duration_ms\n1;0.750", Some(1)),
+        ("time;request_time\n1;1.500", Some(1500)),
+        ("time,duration_ms\n1,12.250", Some(12)),
+    ] {
+        let fields = fields(&[]);
+        let Records { lines, columns } = Records::new(Cursor::new(table), &fields).unwrap();
+        let row = lines.lines().map(Result::unwrap).find(|line| !line.is_empty()).unwrap();
+        let mut parser = Parser::new(&fields);
+        let entry = parser.parse_row(&row, &columns.unwrap(), &mut Values::new(&fields)).unwrap();
+        let millis = (parser.states[slot::MILLIS] == State::Known).then_some(entry.millis);
+        assert_eq!(millis, expected, "{table}");
+    }
+}
+
+#[test]
 fn placeholders_are_told_from_values() {
     for text in [
         "REDACTED",

@@ -191,7 +191,7 @@ fn describe(LeftOut { unknown, requests, first }: &LeftOut<'_>) -> String {
     let cause = match state {
         State::Placeholder => "is a placeholder, such as REDACTED",
         State::Absent => "is not in the log",
-        _ if *what == "millis" => "is not a number such as 1.5, or has no known unit",
+        _ if *what == "millis" => "is not a plain number such as 1.5 or 1500, or has no known unit",
         _ => "is not understood",
     };
     let (requests, fix) = (crate::output::counted(*requests, "request"), fix("another", what));

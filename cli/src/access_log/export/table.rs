@@ -18,8 +18,13 @@ const DELIMITERS: [u8; 4] = *b",;\t|";
 /// How many lines, such as a title, may stand above the header.
 const MAX_TITLE_LINES: usize = 20;
 
-/// What each column is wanted for, if anything.
-pub struct Columns(Vec<Option<Target>>);
+pub struct Columns {
+    /// What each is wanted for, if anything.
+    targets: Vec<Option<Target>>,
+    /// Tools separate cells with semicolons where the comma is the decimal mark, and there a dot
+    /// may separate thousands.
+    pub(in crate::access_log) may_group_by_dots: bool,
+}
 
 impl Columns {
     pub(in crate::access_log) fn read<'a>(
@@ -28,7 +33,7 @@ impl Columns {
         values: &mut Values<'a>,
     ) -> Result<(), Reason> {
         let mut cells = row.split(CELL_SEPARATOR);
-        for target in &self.0 {
+        for target in &self.targets {
             let cell = cells.next().ok_or(Reason::RaggedRow)?;
             target.inspect(|target| values.offer(*target, cell.trim().into()));
         }
@@ -67,7 +72,8 @@ pub fn find_header(start: &[u8], fields: &Fields) -> Option<(Rows, Columns)> {
             let targets: Vec<_> = names.iter().map(find).collect();
             let known = targets.iter().flatten().count();
             let has_message = targets.iter().flatten().any(|target| target.slot == slot::MESSAGE);
-            (known >= 2 || has_message).then_some((known, delimiter, header, Columns(targets)))
+            let columns = Columns { targets, may_group_by_dots: delimiter == b';' };
+            (known >= 2 || has_message).then_some((known, delimiter, header, columns))
         });
         // `max_by_key` takes the last of equal maxima, so reverse the order to prefer the comma.
         let (_, delimiter, header, columns) = headers.rev().max_by_key(|it| it.0)?;
