@@ -19,7 +19,7 @@ spec:
     - jsonPath: .spec.action
       name: Action
       type: string
-    - jsonPath: .spec.policy
+    - jsonPath: .spec['policy','clusterPolicy']
       name: Policy
       type: string
     - jsonPath: .spec.limit

@@ -77,7 +77,7 @@ const CONSUMER_COLUMNS: Columns = &[
 
 const ADJUSTMENT_COLUMNS: Columns = &[
     ("Action", "string", ".spec.action"),
-    ("Policy", "string", ".spec.policy"),
+    ("Policy", "string", ".spec['policy','clusterPolicy']"),
     ("Limit", "string", ".spec.limit"),
     ("Key", "string", ".spec.key[0]"),
     ("Fingerprint", "string", ".status.fingerprint"),

@@ -89,6 +89,8 @@ fn the_commands_reset_grant_and_block_one_key_once() {
     };
     apply_reset();
     assert_eq!(spend(&test, "a", 5), 5);
+    let table = test.kubectl("get hrla once --no-headers").ok();
+    assert!(table.split_whitespace().take(4).eq(["once", "Reset", "api", "yearly"]), "{table}");
     test.kubectl("delete hrla once ticket").ok();
     apply_reset();
     headgate(&test, "grant api/yearly 3 --key acme --name ticket").ok();
