@@ -8,7 +8,7 @@ use std::sync::Arc;
 use headgate_crds::{KeySource, Limit, Match, PolicySpec, Port};
 use headgate_rules::{
     Buckets, Calls, ConsumerSet, MAX_BODY_BYTES, Policy, Request, Rule, SHARED_KEY, Skip, Source,
-    View,
+    UNCOUNTABLE, View, calls_in_long_body,
 };
 use serde_json::Value;
 
@@ -47,7 +47,8 @@ pub fn judge(
                 .as_ref()
                 .or((call.egress.is_some() || call.check.is_some()).then_some(&*candidate.pod)),
             body: if has_unread_body { &[] } else { &call.body },
-            has_unread_body,
+            unread_calls: has_unread_body
+                .then(|| calls_in_long_body(&call.body, &call.head.headers)),
             model: call.model.as_deref(),
             target: call.target.as_deref().or(first_target.map(|target| target.name.as_str())),
             ..Request::new(&call.head, call.peer)
@@ -168,7 +169,9 @@ impl Judge<'_> {
             ),
         ];
         verdict.reasons.extend(remarks.iter().filter(|it| it.0).map(|it| it.1.to_owned()));
-        if is_batch {
+        if matches!(calls, Some(Calls::Unreadable(UNCOUNTABLE))) && !rule.limit.unit.is_metered() {
+            verdict.reasons.push("it may be a batch of any size, so it is refused".into());
+        } else if is_batch {
             let calls = buckets.charges().map(|(_, calls)| u64::from(calls)).sum();
             verdict.reasons.push(format!(
                 "the batch is charged for {} in {}; the first key is shown",
@@ -180,6 +183,10 @@ impl Judge<'_> {
             verdict.reasons.push(format!("each request takes {}", output::grouped(rule.cost)));
         }
         verdict.share = self.share(rule, view)?;
+        if rule.share.as_ref().is_some_and(|share| share.has_several_tenants(view)) {
+            let remark = "the tenant is sent with several values, which counts as sending none";
+            verdict.reasons.push(remark.into());
+        }
         Ok(verdict)
     }
 
@@ -191,12 +198,15 @@ impl Judge<'_> {
         };
         let weight = spec.weights.iter().find(|(tenant, _)| *tenant == compiled.tenant(view));
         let priority = share.priorities.get(usize::from(compiled.priority(view)));
+        let part = |source| {
+            let part = self.key_part(source, &self.request)?;
+            Ok(match compiled.has_several_tenants(view) {
+                true => KeyPart { present: false, value: None, ..part },
+                false => part,
+            })
+        };
         Ok(Some(Share {
-            tenant: share
-                .by
-                .iter()
-                .map(|it| self.key_part(it, &self.request))
-                .collect::<anyhow::Result<_>>()?,
+            tenant: share.by.iter().map(part).collect::<anyhow::Result<_>>()?,
             weight: weight.map_or(1, |(_, weight)| *weight),
             priority: priority.map(|priority| priority.name.clone()),
         }))

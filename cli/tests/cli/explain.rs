@@ -181,6 +181,7 @@ fn a_body_a_batch_and_a_preflight_are_explained() {
         .says(0, &["bodyField params.name = a", "charged for 3 calls in 2 buckets"])
         .hides("several values");
     explain("-d {").says(0, &["applies  api/tools", "cannot be read as JSON"]);
+    explain("-d {} -H content-encoding:gzip").says(0, &["a batch of any size, so it is refused"]);
     explain("-X OPTIONS -H origin:null -H access-control-request-method:POST")
         .says(0, &["a preflight does not carry", "a bucket for its address, of 100"]);
 }
@@ -204,7 +205,8 @@ fn a_shared_limit_names_the_tenant_its_weight_and_the_priority() {
         (r#"/ -d [{"stream":true},{"stream":false}]"#, "priority last"),
         // An app may read these as a batch call, and as the other team's.
         ("/chat/../batch", "tenant: query team (missing), weight 1, priority last"),
-        ("/?team=search&team=ads", "weight 1"),
+        ("/?team=search&team=ads", "tenant: query team (missing), weight 1"),
+        ("/?team=search&team=ads", "the tenant is sent with several values"),
     ] {
         desk.run(&format!("explain -f p.yaml {call}")).says(0, &[expected]);
     }

@@ -14,12 +14,14 @@ use serde_json::value::RawValue;
 
 /// The calls of a longer batch are counted, and not read.
 pub const MAX_BATCH_CALLS: usize = 1000;
+/// Stands for the number of calls in a body that may be a batch of any size. No limit admits it.
+pub const UNCOUNTABLE: u32 = u32::MAX;
 
 pub enum Calls<'a> {
     /// Valid JSON, or nothing for a request without a body.
     One(&'a str),
     Batch(Vec<&'a str>),
-    /// This many calls, which may be anything.
+    /// Up to this many calls, which may be anything.
     Unreadable(u32),
 }
 
@@ -28,9 +30,12 @@ impl<'a> Calls<'a> {
         if body.is_empty() {
             return Self::One("");
         }
-        let text = str::from_utf8(body).ok().filter(|_| is_plain_text(headers));
+        if !is_plain_text(headers) {
+            return Self::Unreadable(UNCOUNTABLE);
+        }
+        let text = str::from_utf8(body).ok();
         text.and_then(|text| Self::parse(text.trim_start_matches('\u{feff}').trim_ascii()).ok())
-            .unwrap_or(Self::Unreadable(1))
+            .unwrap_or_else(|| Self::Unreadable(calls_in_invalid_json(body)))
     }
 
     fn parse(json: &'a str) -> serde_json::Result<Self> {
@@ -41,6 +46,23 @@ impl<'a> Calls<'a> {
         let calls = reader.deserialize_seq(Split)?;
         reader.end().map(|()| calls)
     }
+}
+
+/// The most calls that a body may hold, if it is too long to read and begins with `start`.
+pub fn calls_in_long_body(start: &[u8], headers: &HeaderMap) -> u32 {
+    if is_plain_text(headers) && !may_begin_array(start) { 1 } else { UNCOUNTABLE }
+}
+
+/// An app may accept what is not JSON, such as `NaN` or UTF-16. Each call is still an object.
+fn calls_in_invalid_json(body: &[u8]) -> u32 {
+    let objects = body.iter().filter(|byte| **byte == b'{').count();
+    if may_begin_array(body) { objects.max(1).try_into().unwrap_or(UNCOUNTABLE) } else { 1 }
+}
+
+/// Lenient parsers skip byte order marks and comments, and detect UTF-16 by its zero bytes.
+fn may_begin_array(start: &[u8]) -> bool {
+    let is_skipped = |byte: &u8| byte.is_ascii_whitespace() || !(1..0x80).contains(byte);
+    matches!(start.iter().find(|byte| !is_skipped(byte)), None | Some(b'[' | b'/'))
 }
 
 /// Whether the app will take the bytes as they are. In UTF-7, other text can pass for valid JSON.

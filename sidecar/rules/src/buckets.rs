@@ -32,7 +32,7 @@ impl Buckets {
     pub(crate) fn add(&mut self, keys: &[KeyId], calls: u32) {
         for key in keys {
             match self.keys.iter().position(|known| known == key) {
-                Some(place) => self.calls[place] += calls,
+                Some(place) => self.calls[place] = self.calls[place].saturating_add(calls),
                 None => {
                     self.keys.push(*key);
                     self.calls.push(calls);

@@ -35,7 +35,7 @@ mod written_key;
 
 pub use adjustments::{Adjusted, AdjustmentBook, MAX_ADJUSTMENTS, Resolved, Stamping};
 pub use amount::unused_amounts;
-pub use batch::{Calls, MAX_BATCH_CALLS};
+pub use batch::{Calls, MAX_BATCH_CALLS, UNCOUNTABLE, calls_in_long_body};
 pub use body::MAX_BODY_BYTES;
 pub use buckets::Buckets;
 pub use built_in::{SENT_LIMIT_PERIODS, SENT_LIMIT_WINDOW, every};

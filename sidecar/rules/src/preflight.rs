@@ -28,7 +28,7 @@ impl Request<'_> {
         // Check the headers too: a call to the check API has the client's headers, but not its
         // body.
         let has_body = !self.body.is_empty()
-            || self.has_unread_body
+            || self.unread_calls.is_some()
             || headers.contains_key(TRANSFER_ENCODING)
             || headers.get(CONTENT_LENGTH).is_some_and(|length| length != "0");
         headers.contains_key(ORIGIN)

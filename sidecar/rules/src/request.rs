@@ -20,8 +20,8 @@ pub struct Request<'a> {
     pub caller: Option<&'a Pod>,
     /// Empty unless a limit reads it.
     pub body: &'a [u8],
-    /// Whether the request has a body that is not in `body`.
-    pub has_unread_body: bool,
+    /// If the request has a body that is not in `body`, the most calls that it may hold.
+    pub unread_calls: Option<u32>,
     pub model: Option<&'a str>,
     /// The egress target being tried.
     pub target: Option<&'a str>,
@@ -29,15 +29,7 @@ pub struct Request<'a> {
 
 impl<'a> Request<'a> {
     pub fn new(head: &'a Parts, peer: IpAddr) -> Self {
-        Self {
-            head,
-            peer,
-            caller: None,
-            body: &[],
-            has_unread_body: false,
-            model: None,
-            target: None,
-        }
+        Self { head, peer, caller: None, body: &[], unread_calls: None, model: None, target: None }
     }
 }
 
@@ -175,7 +167,7 @@ impl<'a> View<'a> {
 
     pub fn calls(&self) -> &Calls<'a> {
         self.calls.get_or_init(|| match self.request {
-            Request { has_unread_body: true, .. } => Calls::Unreadable(1),
+            Request { unread_calls: Some(count), .. } => Calls::Unreadable(*count),
             Request { body, head, .. } => Calls::read(body, &head.headers),
         })
     }

@@ -36,6 +36,11 @@ impl Share {
         })
     }
 
+    /// Whether the request repeats a source with different values.
+    pub fn has_several_tenants(&self, view: &View<'_>) -> bool {
+        self.by.buckets(view, view.request.body).len() > 1
+    }
+
     /// The index of the first entry of `priorities` that the request matches, or their count if it
     /// matches none. Every reading of the request must match, or a client could jump the queue by
     /// spelling a path oddly.

@@ -19,7 +19,7 @@ use super::{
     Admitted, Entry, Gate, Payload, Permit, Refusal, Rejection, Seat, cors,
     covering::Covering,
     entry::DENIED,
-    keyed_body,
+    keyed_body::{self, KeyedBody},
     meter::{self, Caller, Charges, Metered},
     read_ahead::read_ahead,
     shedding::{self, Place},
@@ -35,9 +35,8 @@ pub struct Call<'a> {
     context: meter::Context<'a>,
     /// `None` unless something needs the request's model or size.
     metered: Option<Box<Metered>>,
-    /// The whole body if a limit reads its fields, and otherwise nothing.
-    keyed_body: Bytes,
-    has_unread_body: bool,
+    /// The body is read only if a limit reads its fields.
+    keyed_body: KeyedBody,
     /// The size of the body, if it is in memory.
     held_bytes: usize,
 }
@@ -69,8 +68,7 @@ impl<'a> Call<'a> {
             covering,
             context,
             metered: None,
-            keyed_body: Bytes::new(),
-            has_unread_body: false,
+            keyed_body: KeyedBody::default(),
             held_bytes: 0,
         }
     }
@@ -91,9 +89,11 @@ impl<'a> Call<'a> {
         if let Some(need) = covering.needs(head, |_, rule| rule.reads_body)
             && !rpc::Protocol::of(head).is_some_and(|protocol| protocol.is_framed())
         {
-            (self.keyed_body, body) = Box::pin(keyed_body::read(covering.gate, body, need)).await?;
+            let read = keyed_body::read(covering.gate, &head.headers, body, need);
+            (self.keyed_body, body) = Box::pin(read).await?;
+        } else {
+            self.keyed_body = KeyedBody::unread(!body.is_end_stream());
         }
-        self.has_unread_body = self.keyed_body.is_empty() && !body.is_end_stream();
         Ok(self.examined(body, place))
     }
 
@@ -120,8 +120,8 @@ impl<'a> Call<'a> {
         let is_needed = |policy: &Arc<Policy>| {
             policy.rules.iter().any(|rule| rule.is_per_target && rule.reads_body)
         };
-        if !self.keyed_body.is_empty() && !self.covering.policies().any(is_needed) {
-            self.keyed_body = Bytes::new();
+        if !self.keyed_body.whole.is_empty() && !self.covering.policies().any(is_needed) {
+            self.keyed_body.whole = Bytes::new();
         }
         let charges = self.metered.as_ref().map(|metered| metered.charges.clone());
         let edit = self.metered.as_mut().and_then(|metered| metered.edit.take());
@@ -168,10 +168,10 @@ impl<'a> Call<'a> {
     }
 
     async fn charge(&self, target: Option<&str>, may_wait: bool) -> Result<Permit, Refusal> {
-        let (body, model) = (&self.keyed_body[..], self.model());
-        let has_unread_body = self.has_unread_body;
+        let (body, model) = (&self.keyed_body.whole[..], self.model());
+        let unread_calls = self.keyed_body.unread_calls;
         let request =
-            Request { body, has_unread_body, model, target, ..self.covering.request(&self.head) };
+            Request { body, unread_calls, model, target, ..self.covering.request(&self.head) };
         let charges = self.metered.as_ref().map(|metered| &*metered.charges);
         let entries = self.covering.entries(&request, self.count, charges);
         let holds_body_in_queue =

@@ -8,7 +8,7 @@ use std::{
 
 use headgate_crds::{Port, mesh::HIDDEN_CALLER};
 use headgate_limiter::Charge;
-use headgate_rules::{CallerList, Pod, Request, Rule, SHARED_KEY, Traffic, View};
+use headgate_rules::{CallerList, Pod, Request, Rule, SHARED_KEY, Traffic, UNCOUNTABLE, View};
 use http::{HeaderMap, request::Parts};
 use serde_json::Value;
 use smallvec::SmallVec;
@@ -163,11 +163,10 @@ impl Covering {
                     Some(None) => continue,
                     metered => metered.flatten(),
                 };
-                let cost = |key, own, calls: u32| {
-                    metered.map_or(
-                        rule.cost.saturating_mul(count).saturating_mul(calls.into()),
-                        |amount| amount.within(rule.capacity(key, own)),
-                    )
+                let cost = |key, own, calls: u32| match metered {
+                    Some(amount) => amount.within(rule.capacity(key, own)),
+                    None if calls == UNCOUNTABLE => DENIED,
+                    None => rule.cost.saturating_mul(count).saturating_mul(calls.into()),
                 };
                 let is_verified = rule.has_verified_key(&view);
                 let share = rule.share.as_ref();

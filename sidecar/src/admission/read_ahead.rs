@@ -64,8 +64,32 @@ pub async fn read_for(
     cap: usize,
     patience: Duration,
 ) -> Result<ReadAhead, Rejection> {
-    let patience = if need.is_enforced { patience } else { DRY_RUN_PATIENCE };
-    let read = read_ahead(gate, body, cap, patience).await.map_err(|_| Rejection::broken_body())?;
+    turn_away(need, read_ahead(gate, body, cap, patience_for(need, patience)).await)
+}
+
+/// As [`read_for`], but reads only the first frame of a body that has declared too great a length.
+pub async fn read_start_for(
+    need: Need,
+    mut body: Body,
+    patience: Duration,
+) -> Result<ReadAhead, Rejection> {
+    let read = match timeout(patience_for(need, patience), body.frame()).await {
+        Ok(frame) => frame.transpose().map(|frame| {
+            let start = frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
+            let body = Body::boxed(Replay { start: start.clone(), trailers: None, rest: body });
+            ReadAhead { start, end: End::TooLarge, body }
+        }),
+        Err(_) => Ok(ReadAhead { start: Bytes::new(), end: End::TooSlow, body }),
+    };
+    turn_away(need, read)
+}
+
+fn patience_for(need: Need, patience: Duration) -> Duration {
+    if need.is_enforced { patience } else { DRY_RUN_PATIENCE }
+}
+
+fn turn_away(need: Need, read: Result<ReadAhead, BoxError>) -> Result<ReadAhead, Rejection> {
+    let read = read.map_err(|_| Rejection::broken_body())?;
     match read.end {
         End::TooSlow if need.is_enforced => Err(Rejection::failed(
             StatusCode::REQUEST_TIMEOUT,

@@ -179,6 +179,10 @@ impl Refusal {
             Reason::Isolated => {
                 write!(detail, ", and cannot be checked while this pod is cut off from its peers")
             }
+            Reason::TooLarge if entry.requested == DENIED && rule.limit.matches_body() => write!(
+                detail,
+                ", and cannot count the calls in this body; send up to 1 MiB of UTF-8, uncompressed"
+            ),
             Reason::TooLarge => write!(
                 detail,
                 ", and can never admit this request, which needs {}",

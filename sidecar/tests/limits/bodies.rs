@@ -48,6 +48,23 @@ async fn a_body_that_is_too_long_meets_the_limit_and_a_dry_run_only_counts_it() 
 }
 
 #[tokio::test]
+async fn a_batch_that_is_too_long_to_count_is_refused_and_one_long_call_arrives_whole() {
+    let (call, batch) = (ping(1 << 20).to_string(), json!([ping(1 << 20), tool("a")]).to_string());
+    let sidecar = sidecar(TOOLS).await;
+    let refusal = Call::post("/", batch.clone()).to(sidecar.inbound()).await;
+    assert_eq!((refusal.status, refusal.header("headgate-reason")), (429, "too_large"));
+    assert!(refusal.text().contains("cannot count the calls"), "{refusal:?}");
+    let seen = Call::post("/", call.clone()).to(sidecar.inbound()).await.json();
+    assert!(seen["body"] == call.as_str());
+    assert_eq!(seen["headers"]["content-length"], call.len().to_string());
+
+    let trial = super::sidecar(&format!("mode: DryRun, {TOOLS}")).await;
+    assert!(
+        Call::post("/", batch.clone()).to(trial.inbound()).await.json()["body"] == batch.as_str()
+    );
+}
+
+#[tokio::test]
 async fn a_stream_is_not_held_for_a_body_that_will_not_end() {
     let app = SlowApp::start().await;
     let sidecar = Sidecar::before(app.address, &policy(TOOLS)).await;

@@ -1,6 +1,6 @@
 //! Conditions on a body, and batches.
 
-use headgate_rules::{MAX_BATCH_CALLS, SHARED_KEY};
+use headgate_rules::{MAX_BATCH_CALLS, SHARED_KEY, UNCOUNTABLE, calls_in_long_body};
 use proptest::prelude::*;
 
 use super::*;
@@ -95,6 +95,21 @@ fn a_batch_past_a_cap_is_still_charged_for_every_call() {
     let own = post(&tool("a")).test(&per_tool()).unwrap()[0];
     assert_eq!(charges(batch(vec![tool("a"); MAX_BATCH_CALLS])), [(own, 1000)]);
     assert_eq!(charges(batch(vec![tool("a"); 10 * MAX_BATCH_CALLS])), [(SHARED_KEY, 10_000)]);
+}
+
+#[test]
+fn a_body_that_cannot_be_read_is_charged_for_every_call_that_it_may_hold() {
+    let calls = |call: Call| call.test(&limit(TOOL_CALLS, "")).unwrap().charges().next().unwrap().1;
+    assert_eq!(calls(post(r#"{"a": {"b": NaN}}"#)), 1);
+    assert_eq!(calls(post("[INFO] a line")), 1);
+    for batch in [r#"[{"n": NaN}, {}, {}]"#, "\0[\0{\0}\0,\0{\0}\0,\0{\0}\0]", "/**/[{}, {}, {}]"] {
+        assert_eq!(calls(post(batch)), 3, "{batch:?}");
+    }
+    assert_eq!(calls(post("{}").header("content-encoding", "gzip")), UNCOUNTABLE);
+    for (start, count) in [(" {", 1), ("a=b", 1), ("\u{feff}\n[", UNCOUNTABLE), ("  ", UNCOUNTABLE)]
+    {
+        assert_eq!(calls_in_long_body(start.as_bytes(), &Default::default()), count, "{start:?}");
+    }
 }
 
 #[test]
