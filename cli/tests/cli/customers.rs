@@ -1,6 +1,8 @@
-//! Consumers, adjustments and time zones in the commands that read files.
+//! Consumers, adjustments and time zones in the commands.
 
 use std::fs;
+
+use serde_json::json;
 
 use crate::support::{Desk, EXAMPLES, policy};
 
@@ -86,4 +88,19 @@ fn replay_follows_own_amounts_grants_and_local_midnight() {
     let report = desk.run("replay p.yaml log -o json").says(0, &[]).json();
     // Acme has 3 on each day, and Globex 1 and then 3.
     assert_eq!(report["refused"], 20 - 10, "{report}");
+}
+
+#[test]
+fn a_fingerprint_given_as_a_secret_key_is_caught() {
+    let limit = |name, source| json!({"name": name, "limit": 5, "per": "1d", "key": [source]});
+    let limits = [
+        limit("secret", json!({"header": "k"})),
+        limit("public", json!({"header": "k", "reveal": true})),
+    ];
+    let policy = json!({"metadata": {"name": "api"}, "spec": {"selector": {}, "limits": limits}});
+    let desk = Desk::with(&[("policy.json", &policy.to_string())]).with_kubectl("cat policy.json");
+    let reset = |target| desk.run(&format!("reset {target} 12269c107ae3f95b --dry-run"));
+    reset("api/secret --key").says(2, &["looks like a fingerprint; use --fingerprint"]);
+    reset("api/secret --fingerprint").says(0, &["fingerprint:", "12269c107ae3f95b"]);
+    reset("api/public --key").says(0, &["12269c107ae3f95b"]).hides("fingerprint");
 }

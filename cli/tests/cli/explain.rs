@@ -3,7 +3,7 @@ use std::{
     net::TcpListener,
 };
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::{Desk, policy};
 
@@ -153,6 +153,38 @@ fn a_caller_is_named_on_the_command_line() {
     desk.run("explain -f p.yaml /").says(0, &["match[0] needs callers", "name one with --caller"]);
     desk.run("explain -f p.yaml / --caller shop/billing --caller-label team=pay")
         .says(0, &["meets 1 of 1", "Workload = shop/billing"]);
+}
+
+#[test]
+fn a_pod_that_calls_out_is_known_by_its_workload() {
+    let policies = json!({"items": [{"metadata": {"name": "out", "namespace": "shop"}, "spec": {
+        "selector": {},
+        "egress": {"name": "openai", "targets": [{"name": "main", "url": "http://127.0.0.1:1"}]},
+        "limits": [{"name": "each", "limit": 5, "per": "1s", "key": [{"from": "Workload"}]}],
+    }}]});
+    let desk = Desk::with(&[("policies.json", &policies.to_string())]).with_kubectl(
+        r#"case $* in
+*" pod "*) cat pod.json ;;
+*" ratelimitpolicies."*) cat policies.json ;;
+*" namespace "*) echo '{"metadata": {}, "spec": {}}' ;;
+*) echo '{"items": []}' ;;
+esac"#,
+    );
+    let replica_set = json!({"kind": "ReplicaSet", "name": "billing-5d4f", "controller": true});
+    for (owners, workload) in [(json!([replica_set]), "billing"), (json!([]), "billing-5d4f-x7")] {
+        let pod = json!({
+            "metadata": {
+                "name": "billing-5d4f-x7",
+                "namespace": "shop",
+                "labels": {"pod-template-hash": "5d4f"},
+                "ownerReferences": owners,
+            },
+            "spec": {"initContainers": [{"name": "headgate-sidecar"}]},
+        });
+        desk.write("pod.json", pod.to_string());
+        desk.run("explain --pod billing-5d4f-x7 127.0.0.1:4740/openai/v1")
+            .says(0, &[&format!("Workload = shop/{workload}\n")]);
+    }
 }
 
 #[test]

@@ -1,5 +1,6 @@
 use std::{
     fs::{self, File},
+    os::unix::fs::PermissionsExt,
     path::Path,
     process::Command,
     thread::sleep,
@@ -39,7 +40,15 @@ impl Desk {
         fs::write(path, contents).unwrap();
     }
 
-    /// `args` is split at white space, and may end in `< FILE`. No kubectl can be found.
+    /// Stands a shell script in for kubectl.
+    pub fn with_kubectl(self, script: &str) -> Self {
+        self.write("kubectl", format!("#!/bin/sh\nPATH=/usr/bin:/bin\n{script}"));
+        fs::set_permissions(self.path().join("kubectl"), fs::Permissions::from_mode(0o755))
+            .unwrap();
+        self
+    }
+
+    /// `args` is split at white space, and may end in `< FILE`. No real kubectl can be found.
     pub fn command(&self, args: &str) -> Command {
         let (args, input) = args.split_once(" < ").unwrap_or((args, "/dev/null"));
         let mut command = Command::new(HEADGATE);

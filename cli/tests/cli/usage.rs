@@ -1,6 +1,6 @@
 //! `headgate usage`, against a kubectl that gives a prepared answer. The cluster tests have the real one.
 
-use std::{fs, os::unix::fs::PermissionsExt};
+use std::fs;
 
 use headgate_crds::Unit;
 use headgate_ledger::query::{Answer, Line, Period, Query, ticket_name};
@@ -8,9 +8,7 @@ use serde_json::{Value, json};
 
 use crate::support::Desk;
 
-const KUBECTL: &str = r#"#!/bin/sh
-PATH=/usr/bin:/bin
-echo "$*" >>arguments
+const KUBECTL: &str = r#"echo "$*" >>arguments
 case $* in
 *--raw=/proxy/usage*) cat >query.json && cat answer ;;
 *) for file; do :; done; cat "$file" >ticket.json
@@ -39,9 +37,7 @@ fn line(name: &str) -> Answer {
 
 fn desk(answer: impl IntoIterator<Item = Answer>) -> Desk {
     let lines = answer.into_iter().map(|answer| serde_json::to_string(&answer).unwrap() + "\n");
-    let desk = Desk::with(&[("kubectl", KUBECTL), ("answer", &lines.collect::<String>())]);
-    fs::set_permissions(desk.path().join("kubectl"), fs::Permissions::from_mode(0o755)).unwrap();
-    desk
+    Desk::with(&[("answer", &lines.collect::<String>())]).with_kubectl(KUBECTL)
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The link's pure parts and its files. The cluster tests cover the stream itself.
 
-use std::os::unix::fs::PermissionsExt;
+use std::{os::unix::fs::PermissionsExt, path::Path};
 
 use headgate_proto::control::{
     Commit, ConsumerChange, ConsumerKey, Peer, PeerChange, Policy, PolicyReport, update::Change,
@@ -77,6 +77,28 @@ impl Host for Applied {
     fn expose(&self, _: Gauge) {}
 }
 
+/// With no token it never dials.
+async fn start_with_no_operator(dir: &Path, host: Arc<Applied>) -> Link {
+    let settings = Settings {
+        operator: Some("localhost:4744".into()),
+        roots: None,
+        token_path: dir.join("token"),
+        state_dir: dir.into(),
+    };
+    let callers = Box::leak(Box::new(Callers::new(Box::leak(Box::default()))));
+    Link::start(settings, host, callers).await.unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_no_operator_a_new_pod_waits_20_s_and_starts_with_no_policies() {
+    let (dir, host) = (tempfile::tempdir().unwrap(), Arc::new(Applied::default()));
+    let began = tokio::time::Instant::now();
+    let start = start_with_no_operator(dir.path(), host.clone());
+    timeout(Duration::from_secs(60), start).await.unwrap();
+    assert_eq!(began.elapsed().as_secs(), 20);
+    assert_eq!(*host.0.lock(), []);
+}
+
 #[tokio::test]
 async fn with_no_operator_a_restart_resumes_the_generation_that_was_in_force() {
     let dir = tempfile::tempdir().unwrap();
@@ -95,16 +117,8 @@ async fn with_no_operator_a_restart_resumes_the_generation_that_was_in_force() {
     let mode = std::fs::metadata(dir.path().join("config.v1")).unwrap().permissions().mode();
     assert_eq!(mode & 0o077, 0);
 
-    // With no token it never dials.
-    let settings = Settings {
-        operator: Some("localhost:4744".into()),
-        roots: None,
-        token_path: dir.path().join("token"),
-        state_dir: dir.path().into(),
-    };
-    let callers = Box::leak(Box::new(Callers::new(Box::leak(Box::default()))));
     let host = Arc::new(Applied::default());
-    Link::start(settings, host.clone(), callers).await.unwrap().finish().await;
+    start_with_no_operator(dir.path(), host.clone()).await.finish().await;
     assert_eq!(*host.0.lock(), [config(Policy { peers: vec![peer("a")], ..policy("p", 1) })]);
 }
 
