@@ -68,7 +68,8 @@ impl Default for Rough {
 
 impl Rough {
     pub(crate) fn count(text: &[u8]) -> u64 {
-        let mut rough = Self::default();
+        // No character begins with this byte, so even a leading space starts a run.
+        let mut rough = Self { weight: 0, previous: 0x80 };
         rough.push(text);
         rough.tokens()
     }

@@ -1,12 +1,8 @@
 //! Sizes the calls that a batch lists, model by model.
 
-use std::fmt;
-
 use headgate_crds::Tokenizer;
-use serde::Deserializer;
-use serde::de::{SeqAccess, Visitor};
-use serde_json::value::RawValue;
 
+use super::json::Cursor;
 use super::members::{Members, Unreadable};
 use super::{Estimate, Request};
 use crate::Route;
@@ -37,9 +33,17 @@ pub(super) fn read(
     members: &Members<'_>,
 ) -> Result<Vec<BatchPart>, Unreadable> {
     for path in LISTS {
-        if let Some(list) = members.get(path)?.filter(|list| list.get().starts_with('[')) {
-            let reader = Reader { route, model, parts: Vec::new() };
-            return serde_json::Deserializer::from_str(list.get()).deserialize_seq(reader)?;
+        if let Some(list) = members.get(path)?.filter(|list| list.starts_with('[')) {
+            let (mut reader, mut added) = (Reader { route, model, parts: Vec::new() }, Ok(()));
+            let listed = Cursor::new(list).items(|cursor| {
+                let item = cursor.value()?;
+                if added.is_ok() {
+                    added = reader.add(item);
+                }
+                Ok(())
+            });
+            listed.map_err(|_| Unreadable::explain(list))?;
+            return added.map(|()| reader.parts);
         }
     }
     Ok(Vec::new())
@@ -53,11 +57,11 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn add(&mut self, item: &RawValue) -> Result<(), Unreadable> {
-        let members = Members::read(item.get())?;
+    fn add(&mut self, item: &str) -> Result<(), Unreadable> {
+        let members = Members::read(item)?;
         let body =
             REQUESTS.iter().find_map(|key| members.get(key).transpose()).unwrap_or(Ok(item))?;
-        let request = Request::read_one(self.route, body.get())?;
+        let request = Request::read_one(self.route, body)?;
         let Estimate { input, max_output, .. } = request.estimate(Tokenizer::Fast);
         let (model, choices) = (request.call.model.or(self.model.map(Into::into)), request.choices);
         // Past `MAX_MODELS`, a call counts as one that names no model, which pays the highest
@@ -80,21 +84,5 @@ impl Reader<'_> {
             None => part.uncapped_choices = part.uncapped_choices.saturating_add(choices),
         }
         Ok(())
-    }
-}
-
-impl<'de> Visitor<'de> for Reader<'_> {
-    type Value = Result<Vec<BatchPart>, Unreadable>;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("a list")
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self::Value, A::Error> {
-        let mut result = Ok(());
-        while let Some(item) = items.next_element()? {
-            result = result.and_then(|()| self.add(item));
-        }
-        Ok(result.map(|()| self.parts))
     }
 }

@@ -2,7 +2,9 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
+use imagesize::ImageError;
 
+use super::json::unescape;
 use super::tokenizer::{base_name, has_claude_47_tokenizer};
 use crate::{Api, Dialect};
 
@@ -13,27 +15,40 @@ pub(super) struct Size(f64, f64);
 /// Assumed of an image given by URL or file ID.
 const UNSEEN: Size = Size(1024.0, 1024.0);
 
-/// Enough base64 to get past a photograph's metadata to its dimensions.
-const HEADER_CHARS: usize = 128 << 10;
+/// How much base64 is read for an image's dimensions: enough for most, and then enough to get past a
+/// photograph's metadata.
+const HEADER_CHARS: [usize; 3] = [1 << 10, 16 << 10, 128 << 10];
 
-/// The dimensions of an image given as base64 or as a `data:` URL.
+/// The dimensions of an image given as base64 or as a `data:` URL, with JSON's escapes.
 pub(super) fn size(data: &str) -> Option<Size> {
     let data = match data.strip_prefix("data:") {
         Some(url) => url.split_once(',')?.1,
         None => data,
     };
-    // This is still JSON, where `/` may be escaped. Google's SDK writes the URL-safe alphabet.
-    let digits = data.bytes().take(HEADER_CHARS).filter_map(|digit| match digit {
+    for chars in HEADER_CHARS {
+        match imagesize::blob_size(&decode(&data[..data.floor_char_boundary(chars)])?) {
+            Ok(size) => {
+                let pixels = |side: usize| side.clamp(1, 1 << 16) as f64;
+                return Some(Size(pixels(size.width), pixels(size.height)));
+            }
+            Err(ImageError::NotSupported) => break,
+            Err(_) => {}
+        }
+    }
+    None
+}
+
+fn decode(base64: &str) -> Option<Vec<u8>> {
+    let base64 = unescape(base64);
+    // A backslash is left if an escape was cut. Google's SDK writes the URL-safe alphabet.
+    let digits = base64.bytes().filter_map(|digit| match digit {
         b'\\' | b'=' | b'\r' | b'\n' => None,
         b'-' => Some(b'+'),
         b'_' => Some(b'/'),
         _ => Some(digit),
     });
     let digits: Vec<u8> = digits.collect();
-    let header = STANDARD_NO_PAD.decode(&digits[..digits.len() / 4 * 4]).ok()?;
-    let size = imagesize::blob_size(&header).ok()?;
-    let pixels = |side: usize| side.clamp(1, 1 << 16) as f64;
-    Some(Size(pixels(size.width), pixels(size.height)))
+    STANDARD_NO_PAD.decode(&digits[..digits.len() / 4 * 4]).ok()
 }
 
 #[derive(Clone, Copy)]

@@ -1,11 +1,10 @@
 //! The members of a JSON object, unparsed, and ways to look them up.
 
 use std::borrow::Cow;
-use std::fmt;
 
-use serde::de::{Error, MapAccess, Visitor};
-use serde::{Deserialize, Deserializer};
-use serde_json::value::RawValue;
+use serde::de::IgnoredAny;
+
+use super::json::{Cursor, Malformed};
 
 /// Over ten times as many parameters as any API has.
 const MAX_MEMBERS: usize = 1024;
@@ -21,7 +20,9 @@ pub enum Unreadable {
     #[error("the body is not a JSON object")]
     NotAnObject,
     #[error("the body is not valid JSON: {0}")]
-    Malformed(#[from] serde_json::Error),
+    Malformed(serde_json::Error),
+    #[error("the body has more than {MAX_MEMBERS} fields")]
+    TooManyFields,
     /// A server might obey the copy that was not metered.
     #[error("the body has a duplicate field `{0}`; send it once")]
     Repeated(&'static str),
@@ -29,18 +30,43 @@ pub enum Unreadable {
     BadModel,
 }
 
-pub(super) type Field<'a> = Option<&'a RawValue>;
+impl Unreadable {
+    /// Says where `json` is malformed, which a [`Cursor`] does not keep track of.
+    pub(super) fn explain(json: &str) -> Self {
+        serde_json::from_str::<IgnoredAny>(json).err().map_or(Self::NotAnObject, Self::Malformed)
+    }
+}
+
+/// The JSON of a value, unless it is missing or null.
+pub(super) type Field<'a> = Option<&'a str>;
 
 #[derive(Default)]
-pub(super) struct Members<'a>(pub(super) Vec<(Cow<'a, str>, &'a RawValue)>);
+pub(super) struct Members<'a>(pub(super) Vec<(Cow<'a, str>, &'a str)>);
 
 impl<'a> Members<'a> {
     pub(super) fn read(json: &'a str) -> Result<Self, Unreadable> {
-        // Serde's own error would quote the value.
-        if !json.trim_ascii_start().starts_with('{') {
+        Self::read_with(json, |cursor, _| cursor.value())
+    }
+
+    /// `read` passes over the value of each key, and returns its JSON.
+    pub(super) fn read_with(
+        json: &'a str,
+        mut read: impl FnMut(&mut Cursor<'a>, &str) -> Result<&'a str, Malformed>,
+    ) -> Result<Self, Unreadable> {
+        let (mut cursor, mut members) = (Cursor::new(json), Vec::new());
+        if cursor.peek() != Some(b'{') {
             return Err(Unreadable::NotAnObject);
         }
-        Ok(serde_json::from_str(json)?)
+        let result = cursor.members(|cursor, key| {
+            let value = read(cursor, &key)?;
+            members.push((key, value));
+            if members.len() > MAX_MEMBERS { Err(Malformed) } else { Ok(()) }
+        });
+        match result {
+            Ok(()) if cursor.peek().is_none() => Ok(Self(members)),
+            _ if members.len() > MAX_MEMBERS => Err(Unreadable::TooManyFields),
+            _ => Err(Unreadable::explain(json)),
+        }
     }
 
     /// The value at a dotted path, unless it is null. Clients that serve several APIs may send a
@@ -57,9 +83,9 @@ impl<'a> Members<'a> {
                 _ => found = Some((&**key, *value)),
             }
         }
-        match found.map(|(_, value)| value).filter(|value| value.get() != "null") {
+        match found.map(|(_, value)| value).filter(|value| *value != "null") {
             value if rest.is_empty() => Ok(value),
-            Some(value) if value.get().starts_with('{') => Self::read(value.get())?.get(rest),
+            Some(value) if value.starts_with('{') => Self::read(value)?.get(rest),
             _ => Ok(None),
         }
     }
@@ -71,7 +97,13 @@ impl<'a> Members<'a> {
 }
 
 /// Servers written in Go ignore the case of a key, and Google's take snake case and camel case.
+#[inline]
 pub(super) fn is_named(key: &str, name: &str) -> bool {
+    let initial = |text: &str| text.as_bytes().first().map(u8::to_ascii_lowercase);
+    initial(key) == initial(name) && is_spelling_of(key, name)
+}
+
+fn is_spelling_of(key: &str, name: &str) -> bool {
     fn letters(text: &str) -> impl Iterator<Item = u8> {
         text.bytes().filter(|byte| *byte != b'_').map(|byte| byte.to_ascii_lowercase())
     }
@@ -81,40 +113,12 @@ pub(super) fn is_named(key: &str, name: &str) -> bool {
         || (key.len().abs_diff(name.len()) <= 2 && letters(key).eq(letters(name)) && has_words())
 }
 
-pub(super) fn unquoted(value: &RawValue) -> &str {
-    value.get().trim_matches('"')
+pub(super) fn unquoted(value: &str) -> &str {
+    value.trim_matches('"')
 }
 
 /// Servers accept `100.0` and `"100"`, and some read a negative cap as none.
 fn number(field: Field) -> Option<u64> {
     let number: f64 = unquoted(field?).parse().ok()?;
     (number >= 0.0).then_some(number as u64)
-}
-
-impl<'de> Deserialize<'de> for Members<'de> {
-    fn deserialize<D: Deserializer<'de>>(json: D) -> Result<Self, D::Error> {
-        json.deserialize_map(Self::default())
-    }
-}
-
-/// Borrows a key unless it has escapes, which a bare `Cow` would not do.
-#[derive(Deserialize)]
-struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
-
-impl<'de> Visitor<'de> for Members<'de> {
-    type Value = Self;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut members: A) -> Result<Self, A::Error> {
-        while let Some((Key(key), value)) = members.next_entry()? {
-            if self.0.len() == MAX_MEMBERS {
-                return Err(Error::custom(format_args!("more than {MAX_MEMBERS} fields")));
-            }
-            self.0.push((key, value));
-        }
-        Ok(self)
-    }
 }

@@ -3,25 +3,27 @@
 mod batch;
 mod form;
 mod image;
+mod json;
 mod members;
 mod prompt;
+mod sample;
 mod tokenizer;
 
 use std::ops::Range;
 
 use headgate_crds::Tokenizer;
-use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 
 use crate::api::Streaming;
 use crate::{Api, Route, Work};
 pub use batch::BatchPart;
 use form::Form;
+use json::{Cursor, Malformed};
 pub use members::Unreadable;
 use members::{Field, MAX_MODEL_BYTES, Members, is_named, unquoted};
 use prompt::{PER_ATTACHMENT, Prompt};
+use tokenizer::base_name;
 pub use tokenizer::loaded_vocabulary_bytes;
-use tokenizer::{Counter, base_name};
 
 /// Members whose strings are a prompt's own text, in one API or another.
 const CONTENTS: &[&str] = &[
@@ -128,7 +130,9 @@ pub struct Request<'a> {
     /// The JSON, or nothing for a form.
     body: &'a str,
     members: Members<'a>,
-    form: Form<'a>,
+    prompt: Prompt<'a>,
+    /// How many files a form uploads.
+    files: u64,
     max_output: Option<u64>,
     choices: u64,
 }
@@ -138,7 +142,7 @@ impl<'a> Request<'a> {
         if let Some(form) = route.api.takes_uploads.then(|| Form::read(body)).flatten() {
             return Self::of_form(route, form?);
         }
-        let body = str::from_utf8(body).map_err(|_| Unreadable::NotText)?;
+        let body = simdutf8::basic::from_utf8(body).map_err(|_| Unreadable::NotText)?;
         let mut request = Self::read_one(route, body)?;
         if route.api.work == Work::Batch {
             request.call.batch =
@@ -151,10 +155,12 @@ impl<'a> Request<'a> {
     }
 
     fn read_one(route: &Route, body: &'a str) -> Result<Self, Unreadable> {
-        let (api, members) = (route.api, Members::read(body)?);
+        let (api, mut prompt) = (route.api, Prompt::of_body(body.len()));
+        let members =
+            Members::read_with(body, |json, key| add_member(&mut prompt, api, key, json))?;
         let model = match (&route.model, members.get("model")?) {
             (None, Some(name)) => {
-                Some(serde_json::from_str(name.get()).map_err(|_| Unreadable::BadModel)?)
+                Some(serde_json::from_str(name).map_err(|_| Unreadable::BadModel)?)
             }
             (from_path, _) => from_path.clone(),
         };
@@ -169,7 +175,7 @@ impl<'a> Request<'a> {
         let effort = members.get("reasoning_effort")?.or(members.get("reasoning")?);
         let may_reason = effort.or(members.get("thinking")?).map_or_else(
             || HIDDEN_REASONERS.iter().any(|start| name.starts_with(start)),
-            |asked| !["\"none\"", "\"disabled\""].iter().any(|off| asked.get().contains(off)),
+            |asked| !["\"none\"", "\"disabled\""].iter().any(|off| asked.contains(off)),
         );
         let prompts = [("prompt", &b"\"["[..]), ("text", b"\""), ("messages", b"[")];
         let prompts = prompts.into_iter().try_fold(1, |most, (name, openers)| {
@@ -182,7 +188,8 @@ impl<'a> Request<'a> {
             choices: members.largest(CHOICES)?.unwrap_or(1).max(1).saturating_mul(prompts),
             body,
             members,
-            form: Form::default(),
+            prompt,
+            files: 0,
         })
     }
 
@@ -190,7 +197,9 @@ impl<'a> Request<'a> {
         let model = checked(route.model.clone().or(form.model.map(str::to_owned)))?;
         let call = Call { model, streams: form.streams, ..Call::from(route.clone()) };
         let choices = form.choices.unwrap_or(1).max(1);
-        Ok(Self { call, body: "", members: Members::default(), form, max_output: None, choices })
+        let (members, mut prompt) = (Members::default(), Prompt::of_body(form.prompt.len()));
+        prompt.text.add(form.prompt);
+        Ok(Self { call, body: "", members, prompt, files: form.files, max_output: None, choices })
     }
 
     /// Whether an estimate would first spend about 100 ms loading a vocabulary.
@@ -198,7 +207,7 @@ impl<'a> Request<'a> {
         tokenizer::must_load(tokenizer, self.call.model.as_deref().unwrap_or_default())
     }
 
-    /// Takes time in proportion to the body, and loads the tokenizer if it is not yet loaded.
+    /// Counts a sample of the text, and loads the tokenizer if it is not yet loaded.
     pub fn estimate(&self, tokenizer: Tokenizer) -> Estimate {
         let Call { api, batch, .. } = &self.call;
         if api.work == Work::Free || !batch.is_empty() {
@@ -210,27 +219,12 @@ impl<'a> Request<'a> {
 
     fn input_tokens(&self, tokenizer: Tokenizer) -> u64 {
         let (api, model) = (self.call.api, self.call.model.as_deref().unwrap_or_default());
-        let resolution = self.members.get("generationConfig.mediaResolution").ok().flatten();
-        let images = image::Rule::of(api, model, resolution.map(unquoted));
-        let counter = Counter::new(tokenizer, model, self.body.len() + self.form.prompt.len());
-        let mut prompt = Prompt::new(counter, images);
-        prompt.add_text(self.form.prompt);
-        for (key, value) in &self.members.0 {
-            let is_among = |names: &[&str]| names.iter().any(|name| is_named(key, name));
-            let json = value.get();
-            // `text` is a prompt for SGLang, and the reply's format for Responses.
-            let is_format = json.starts_with('{') && is_among(&["text"]);
-            let is_long = json.len() > MAX_SETTING_BYTES;
-            if !is_format && is_among(CONTENTS) {
-                prompt.add_content(json, true);
-            } else if is_format || is_among(SCHEMAS) || (is_long && is_among(&["generationConfig"]))
-            {
-                prompt.add_text(json);
-            } else if is_long || (api.work == Work::Unknown && !is_among(&["model"])) {
-                prompt.add_content(json, false);
-            }
-        }
-        prompt.tokens() + self.form.files * PER_ATTACHMENT + api.priming
+        let images = || {
+            let resolution = self.members.get("generationConfig.mediaResolution").ok().flatten();
+            image::Rule::of(api, model, resolution.map(unquoted))
+        };
+        let text = tokenizer::count(&self.prompt.text, tokenizer, model);
+        text + self.prompt.other_tokens(images) + self.files * PER_ATTACHMENT + api.priming
     }
 
     /// The change that makes the body ask for usage, if its stream would otherwise report none.
@@ -244,7 +238,7 @@ impl<'a> Request<'a> {
             let text = r#","stream_options":{"include_usage":true}"#.into();
             return Some(Edit { range: end..end, text });
         };
-        let old = Some(old.get()).filter(|old| old.len() < 4096)?;
+        let old = Some(*old).filter(|old| old.len() < 4096)?;
         let options: Option<Map<String, Value>> = serde_json::from_str(old).ok()?;
         let mut options = options.unwrap_or_default();
         if options.insert("include_usage".into(), true.into()) == Some(true.into()) {
@@ -253,6 +247,29 @@ impl<'a> Request<'a> {
         let start = old.as_ptr().addr() - self.body.as_ptr().addr();
         Some(Edit { range: start..start + old.len(), text: Value::Object(options).to_string() })
     }
+}
+
+/// Adds a member of the request to its prompt, unless it is a setting. Returns the member's JSON.
+fn add_member<'a>(
+    prompt: &mut Prompt<'a>,
+    api: &Api,
+    key: &str,
+    cursor: &mut Cursor<'a>,
+) -> Result<&'a str, Malformed> {
+    let is_among = |names: &[&str]| names.iter().any(|name| is_named(key, name));
+    // `text` is a prompt for SGLang, and the reply's format for Responses.
+    let is_format = cursor.peek() == Some(b'{') && is_among(&["text"]);
+    if !is_format && is_among(CONTENTS) {
+        return cursor.span(|cursor| prompt.add_content(cursor, true));
+    }
+    let json = cursor.value()?;
+    let is_long = json.len() > MAX_SETTING_BYTES;
+    if is_format || is_among(SCHEMAS) || (is_long && is_among(&["generationConfig"])) {
+        prompt.add_json(json);
+    } else if is_long || (api.work == Work::Unknown && !is_among(&["model"])) {
+        prompt.add_content(&mut Cursor::new(json), false)?;
+    }
+    Ok(json)
 }
 
 fn checked(model: Option<String>) -> Result<Option<String>, Unreadable> {
@@ -265,7 +282,7 @@ fn checked(model: Option<String>) -> Result<Option<String>, Unreadable> {
 fn tier(members: &Members<'_>) -> Result<Option<String>, Unreadable> {
     let fast = members.get("speed")?.filter(|speed| unquoted(speed) == "fast");
     let tier = match fast.or(members.get("service_tier")?) {
-        Some(tier) if tier.get().starts_with('{') => members.get("serviceTier.type")?,
+        Some(tier) if tier.starts_with('{') => members.get("serviceTier.type")?,
         tier => tier,
     };
     Ok(tier.map(unquoted).filter(|name| name.len() <= 32).map(str::to_ascii_lowercase))
@@ -273,10 +290,11 @@ fn tier(members: &Members<'_>) -> Result<Option<String>, Unreadable> {
 
 /// How many prompts a field holds: its length if it lists values that begin with one of `openers`.
 fn batch_size(field: Field, openers: &[u8]) -> u64 {
-    let batch = field.map(|field| field.get()).filter(|json| {
+    let batch = field.filter(|json| {
         let first = json.strip_prefix('[').and_then(|rest| rest.trim_ascii_start().bytes().next());
         first.is_some_and(|first| openers.contains(&first))
     });
-    let items = batch.and_then(|json| serde_json::from_str::<Vec<IgnoredAny>>(json).ok());
-    items.map_or(1, |items| items.len() as u64)
+    let mut items = 0;
+    let count = |json| Cursor::new(json).items(|item| item.value().map(|_| items += 1)).ok();
+    batch.and_then(count).map_or(1, |()| items)
 }

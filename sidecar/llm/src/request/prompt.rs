@@ -2,17 +2,14 @@
 //!
 //! Every string counts as text unless its key says otherwise, so a new kind of content block is
 //! counted with no change here. Base64 counts as media, under any key but those of a prompt's own
-//! text.
+//! text. The model may be named after the messages, so nothing is priced until the walk has ended.
 
-use std::{fmt, mem};
-
-use serde::de::{DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer};
-use serde_json::value::RawValue;
+use memchr::{memchr, memrchr};
 
 use super::image;
+use super::json::{Cursor, Malformed, unescape};
 use super::members::{Field, unquoted};
-use super::tokenizer::Counter;
+use super::sample::Sample;
 
 /// The tokens that frame each message, and each `name` in one.
 const PER_MESSAGE: u64 = 3;
@@ -24,220 +21,210 @@ pub(super) const PER_ATTACHMENT: u64 = 1000;
 /// Shorter base64 costs little as text, and may be a hash or an ID.
 const MIN_MEDIA_BYTES: usize = 256;
 
-pub(super) struct Prompt {
-    text: Counter,
-    images: image::Rule,
+/// More than any provider takes in one call. Any further image counts as `PER_ATTACHMENT`.
+const MAX_MEDIA: usize = 4096;
+
+/// Anything nested deeper counts as JSON text.
+const MAX_DEPTH: usize = 64;
+
+pub(super) struct Prompt<'a> {
+    pub(super) text: Sample<'a>,
+    media: Vec<Media<'a>>,
     other_tokens: u64,
-    /// The strings being read are shown to the model as they are, whatever they look like.
-    is_own_text: bool,
+    depth: usize,
 }
 
-impl Prompt {
-    pub(super) fn new(text: Counter, images: image::Rule) -> Self {
-        Self { text, images, other_tokens: 0, is_own_text: false }
-    }
-
-    pub(super) fn add_text(&mut self, text: &str) {
-        self.text.add(text);
-    }
-
-    /// Adds a string, a list of token IDs, or any nesting of messages and parts.
-    pub(super) fn add_content(&mut self, json: &str, is_own_text: bool) {
-        self.is_own_text = is_own_text;
-        let before = (self.text, self.other_tokens);
-        // Half a surrogate pair or extreme nesting stops the walk, yet servers accept both.
-        if (&mut *self).deserialize(&mut serde_json::Deserializer::from_str(json)).is_err() {
-            (self.text, self.other_tokens) = before;
-            self.add_json(json);
-        }
-    }
-
-    /// Adds JSON as the model would see it, but for any media in it.
-    fn add_json(&mut self, json: &str) {
-        let (mut counted, mut at) = (0, 0);
-        for piece in json.split('"') {
-            if is_media(piece) {
-                self.add_text(&json[counted..at]);
-                self.add_media(piece);
-                counted = at + piece.len();
-            }
-            at += piece.len() + 1;
-        }
-        self.add_text(&json[counted..]);
-    }
-
-    fn add_media(&mut self, data: &str) {
-        let size = image::size(data);
-        self.other_tokens += size.map_or(PER_ATTACHMENT, |_| self.images.tokens(size, None));
-    }
-
-    pub(super) fn tokens(&self) -> u64 {
-        self.text.tokens() + self.other_tokens
-    }
-
-    fn add_attachment(&mut self, part: &Part, attachment: &RawValue) {
-        let source = match attachment.get().as_bytes().first() {
-            Some(b'{') => serde_json::from_str(attachment.get()).unwrap_or_default(),
-            _ => Source { data: Some(attachment), ..Source::default() },
-        };
-        let is = |field: Field, prefix| field.is_some_and(|v| unquoted(v).starts_with(prefix));
-        if part.has_image_url
-            || is(part.kind, "image")
-            || is(part.kind, "input_image")
-            || is(source.media_type, "image/")
-        {
-            let size = source.data.and_then(|data| image::size(unquoted(data)));
-            let detail = source.detail.or(part.detail).map(unquoted);
-            self.other_tokens += self.images.tokens(size, detail);
-        } else if let Some(text) = source.content.or(source.data).filter(|_| {
-            is(source.kind, "text") || is(source.kind, "content") || is(part.kind, "search_result")
-        }) {
-            self.add_json(text.get());
-        } else {
-            self.add_media(source.data.map_or("", unquoted));
-        }
-    }
+#[derive(Default)]
+struct Media<'a> {
+    /// Base64 or a URL, still escaped.
+    data: &'a str,
+    /// The request says that it is an image, whether or not `data` shows that.
+    is_image: bool,
+    detail: Option<&'a str>,
 }
 
-/// Whether a string is base64, bare or as a `data:` URL. It may still have JSON's escapes.
-fn is_media(text: &str) -> bool {
-    let Some(start) = text.as_bytes().get(..MIN_MEDIA_BYTES) else { return false };
-    if start.starts_with(b"data:") {
-        return memchr::memmem::find(start, b";base64,").is_some();
-    }
-    let is_digit = |byte: u8| byte.is_ascii_alphanumeric() || b"+/-_=\\".contains(&byte);
-    // Encoders that wrap lines do so after 64 digits or more.
-    start[..64].iter().all(|byte| is_digit(*byte))
-        && text.bytes().all(|byte| is_digit(byte) || matches!(byte, b'\r' | b'\n'))
-}
-
-/// The members of one object that describe an attachment, which may come in any order.
+/// The members of a message's part, or of its attachment, which may come in any order.
 #[derive(Default)]
 struct Part<'a> {
     kind: Field<'a>,
     detail: Field<'a>,
-    has_image_url: bool,
-}
-
-#[derive(Default, Deserialize)]
-struct Source<'a> {
-    #[serde(borrow, rename = "type")]
-    kind: Field<'a>,
-    #[serde(alias = "mimeType", alias = "mime_type")]
     media_type: Field<'a>,
-    #[serde(alias = "url", alias = "bytes")]
     data: Field<'a>,
     content: Field<'a>,
-    detail: Field<'a>,
 }
 
-#[derive(Deserialize)]
-#[serde(field_identifier, rename_all = "snake_case")]
-enum Key {
-    Role,
-    Name,
-    Type,
-    Detail,
-    ImageUrl,
-    #[serde(alias = "inlineData", alias = "inline_data", alias = "fileData", alias = "file_data")]
-    #[serde(alias = "file", alias = "file_id", alias = "file_url", alias = "input_audio")]
-    #[serde(alias = "audio_url", alias = "video_url", alias = "data")]
-    Source,
-    /// A tool's arguments or result, which the model sees as JSON.
-    #[serde(alias = "args", alias = "response")]
-    Input,
-    /// Members that the model never sees.
-    #[serde(alias = "call_id", alias = "tool_call_id", alias = "tool_use_id", alias = "status")]
-    #[serde(alias = "signature", alias = "thoughtSignature", alias = "thought_signature")]
-    #[serde(alias = "cache_control", alias = "encrypted_content", alias = "model")]
-    Id,
-    /// A prompt's own text.
-    #[serde(alias = "content", alias = "prompt", alias = "output", alias = "arguments")]
-    #[serde(alias = "thinking", alias = "message")]
-    Text,
-    #[serde(other)]
-    Other,
-}
-
-impl<'de> DeserializeSeed<'de> for &mut Prompt {
-    type Value = ();
-
-    fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<(), D::Error> {
-        json.deserialize_any(self)
-    }
-}
-
-impl<'de> Visitor<'de> for &mut Prompt {
-    type Value = ();
-
-    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("any JSON value")
+impl<'a> Prompt<'a> {
+    pub(super) fn of_body(bytes: usize) -> Self {
+        Self { text: Sample::of_body(bytes), media: Vec::new(), other_tokens: 0, depth: 0 }
     }
 
-    fn visit_str<E>(self, text: &str) -> Result<(), E> {
-        if !self.is_own_text && is_media(text) {
-            self.add_media(text);
-        } else {
-            self.add_text(text);
-        }
-        Ok(())
+    /// The tokens of everything but the text.
+    pub(super) fn other_tokens(&self, images: impl Fn() -> image::Rule) -> u64 {
+        let rule = std::cell::LazyCell::new(images);
+        let media = self.media.iter().map(|media| match image::size(media.data) {
+            None if !media.is_image => PER_ATTACHMENT,
+            size => rule.tokens(size, media.detail),
+        });
+        self.other_tokens + media.sum::<u64>()
     }
 
-    /// A token ID.
-    fn visit_u64<E>(self, _: u64) -> Result<(), E> {
-        self.other_tokens += 1;
-        Ok(())
-    }
-
-    fn visit_i64<E>(self, _: i64) -> Result<(), E> {
-        Ok(())
-    }
-
-    fn visit_f64<E>(self, _: f64) -> Result<(), E> {
-        Ok(())
-    }
-
-    fn visit_bool<E>(self, _: bool) -> Result<(), E> {
-        Ok(())
-    }
-
-    fn visit_unit<E>(self) -> Result<(), E> {
-        Ok(())
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
-        while items.next_element_seed(&mut *self)?.is_some() {}
-        Ok(())
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<(), A::Error> {
-        let mut part = Part::default();
-        let mut attachment: Field = None;
-        while let Some(key) = members.next_key()? {
-            match key {
-                Key::Text | Key::Other => {
-                    let outer = mem::replace(&mut self.is_own_text, matches!(key, Key::Text));
-                    members.next_value_seed(&mut *self)?;
-                    self.is_own_text = outer;
-                }
-                Key::Role | Key::Name => {
-                    self.other_tokens += if let Key::Role = key { PER_MESSAGE } else { PER_NAME };
-                    members.next_value_seed(&mut *self)?;
-                }
-                Key::Type => part.kind = members.next_value()?,
-                Key::Detail => part.detail = members.next_value()?,
-                Key::ImageUrl | Key::Source => {
-                    let value: Field = members.next_value()?;
-                    part.has_image_url |= value.is_some() && matches!(key, Key::ImageUrl);
-                    attachment = value.or(attachment);
-                }
-                Key::Input => self.add_json(members.next_value::<&RawValue>()?.get()),
-                Key::Id => drop(members.next_value::<IgnoredAny>()?),
+    /// Adds a string, a list of token IDs, or any nesting of messages and parts. `is_own_text` says
+    /// that the model sees the strings as they are, whatever they look like.
+    pub(super) fn add_content(
+        &mut self,
+        json: &mut Cursor<'a>,
+        is_own_text: bool,
+    ) -> Result<(), Malformed> {
+        self.depth += 1;
+        match json.peek() {
+            Some(b'"') => match json.string()? {
+                data if !is_own_text && is_media(data) => self.add_base64(data),
+                text => self.text.add(text),
+            },
+            _ if self.depth > MAX_DEPTH => self.add_json(json.value()?),
+            Some(b'[') => json.items(|json| self.add_content(json, is_own_text))?,
+            Some(b'{') => self.add_object(json)?,
+            _ => {
+                let is_token_id = json.scalar()?.bytes().all(|byte| byte.is_ascii_digit());
+                self.other_tokens += u64::from(is_token_id);
             }
         }
-        if let Some(attachment) = attachment {
-            self.add_attachment(&part, attachment);
+        self.depth -= 1;
+        Ok(())
+    }
+
+    fn add_object(&mut self, json: &mut Cursor<'a>) -> Result<(), Malformed> {
+        let (mut part, mut attachment, mut has_image_url) = (Part::default(), None, false);
+        json.members(|json, key| {
+            match &*key {
+                "content" | "text" | "prompt" | "output" | "arguments" | "thinking" | "message" => {
+                    self.add_content(json, true)?;
+                }
+                "role" | "name" => {
+                    self.other_tokens += if key == "role" { PER_MESSAGE } else { PER_NAME };
+                    self.add_content(json, true)?;
+                }
+                "type" => part.kind = field(json)?,
+                "detail" => part.detail = field(json)?,
+                "image_url" | "source" | "data" | "inlineData" | "inline_data" | "fileData"
+                | "file_data" | "file" | "file_id" | "file_url" | "input_audio" | "audio_url"
+                | "video_url" => {
+                    if let Some(source) = Part::read_attachment(json)? {
+                        has_image_url |= key == "image_url";
+                        attachment = Some(source);
+                    }
+                }
+                // A tool's arguments or result, which the model sees as JSON.
+                "input" | "args" | "response" => self.add_json(json.value()?),
+                // Members that the model never sees.
+                "id" | "call_id" | "tool_call_id" | "tool_use_id" | "status" | "signature"
+                | "thoughtSignature" | "thought_signature" | "cache_control"
+                | "encrypted_content" | "model" => drop(json.value()?),
+                _ => self.add_content(json, false)?,
+            }
+            Ok(())
+        })?;
+        if let Some(source) = attachment {
+            self.add_attachment(&part, &source, has_image_url);
         }
         Ok(())
     }
+
+    /// Adds JSON as the model would see it, but for any media in it.
+    pub(super) fn add_json(&mut self, json: &'a str) {
+        let (bytes, mut counted, mut at) = (json.as_bytes(), 0, 0);
+        // Media is a long stretch with no quote, so shorter stretches are passed over many at a time.
+        while let Some(window) = bytes.get(at..at + MIN_MEDIA_BYTES) {
+            if let Some(quote) = memrchr(b'"', window) {
+                at += quote + 1;
+                continue;
+            }
+            let end = memchr(b'"', &bytes[at..]).map_or(json.len(), |length| at + length);
+            if is_media(&json[at..end]) {
+                self.text.add(&json[counted..at]);
+                self.add_base64(&json[at..end]);
+                counted = end;
+            }
+            at = end;
+        }
+        self.text.add(&json[counted..]);
+    }
+
+    fn add_attachment(&mut self, part: &Part<'a>, source: &Part<'a>, has_image_url: bool) {
+        let is = |field: Field, prefix| field.is_some_and(|v| unquoted(v).starts_with(prefix));
+        let data = source.data.map_or("", unquoted);
+        if has_image_url
+            || is(part.kind, "image")
+            || is(part.kind, "input_image")
+            || is(source.media_type, "image/")
+        {
+            let detail = source.detail.or(part.detail).map(unquoted);
+            self.add_media(Media { data, is_image: true, detail });
+        } else if let Some(text) = source.content.or(source.data).filter(|_| {
+            is(source.kind, "text") || is(source.kind, "content") || is(part.kind, "search_result")
+        }) {
+            self.add_json(text);
+        } else {
+            self.add_base64(data);
+        }
+    }
+
+    fn add_base64(&mut self, data: &'a str) {
+        self.add_media(Media { data, ..Media::default() });
+    }
+
+    fn add_media(&mut self, media: Media<'a>) {
+        if self.media.len() < MAX_MEDIA {
+            self.media.push(media);
+        } else {
+            self.other_tokens += PER_ATTACHMENT;
+        }
+    }
+}
+
+impl<'a> Part<'a> {
+    /// An attachment is an object that describes its data, or the data alone.
+    fn read_attachment(json: &mut Cursor<'a>) -> Result<Option<Self>, Malformed> {
+        let mut source = Self::default();
+        if json.peek() != Some(b'{') {
+            return Ok(field(json)?.map(|data| Self { data: Some(data), ..source }));
+        }
+        json.members(|json, key| {
+            let value = field(json)?;
+            let known = match &*key {
+                "type" => &mut source.kind,
+                "detail" => &mut source.detail,
+                "media_type" | "mimeType" | "mime_type" => &mut source.media_type,
+                "data" | "url" | "bytes" => &mut source.data,
+                "content" => &mut source.content,
+                _ => return Ok(()),
+            };
+            *known = value.or(*known);
+            Ok(())
+        })?;
+        Ok(Some(source))
+    }
+}
+
+fn field<'a>(json: &mut Cursor<'a>) -> Result<Field<'a>, Malformed> {
+    Ok(Some(json.value()?).filter(|value| *value != "null"))
+}
+
+/// Whether an escaped string is base64, bare or as a `data:` URL.
+fn is_media(text: &str) -> bool {
+    let Some(start) = text.get(..MIN_MEDIA_BYTES) else { return false };
+    if start.starts_with("data:") {
+        return start.contains(";base64,");
+    }
+    // With no early exit from a chunk, the compiler tests many bytes at once.
+    let is_base64 = |text: &[u8]| {
+        text.chunks(MIN_MEDIA_BYTES).all(|chunk| {
+            chunk.iter().fold(true, |all, byte| {
+                let is_symbol = matches!(byte, b'+' | b'/' | b'-' | b'_' | b'=' | b'\\');
+                all & (byte.is_ascii_alphanumeric() | is_symbol)
+            })
+        })
+    };
+    // Escapes look like base64 too. Encoders that wrap lines do so after 64 digits or more.
+    is_base64(text.as_bytes()) && unescape(start).as_bytes().get(..64).is_some_and(is_base64)
 }

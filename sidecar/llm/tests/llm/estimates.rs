@@ -301,6 +301,17 @@ fn base64_is_media_under_any_key_but_a_prompts_own_text() {
 }
 
 #[test]
+fn a_photograph_is_measured_past_its_metadata() {
+    let metadata = [&b"\xff\xe1\x75\x32"[..], &[0xff; 30_000]].concat();
+    let frame = b"\xff\xc0\0\x11\x08\x01\x40\x01\x40\x03\x01\x22\0\x02\x11\x01\x03\x11\x01";
+    let jpeg = STANDARD.encode([&b"\xff\xd8"[..], &metadata, frame].concat());
+    let body = json!({"images": [jpeg]}).to_string();
+    for body in [body.replace('/', "\\/"), body] {
+        assert_eq!(read("/api/generate", &body).estimate(Tokenizer::Fast).input, 255);
+    }
+}
+
+#[test]
 fn an_unknown_api_reserves_output() {
     let call = estimate("/new", json!({"question": "one two three"}));
     assert_eq!(call, Estimate { input: 3, max_output: None, choices: 1 });

@@ -3,6 +3,7 @@
 mod accounting;
 mod apis;
 mod estimates;
+mod json;
 mod prices;
 mod providers;
 mod replies;

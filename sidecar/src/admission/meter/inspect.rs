@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use bytes::Bytes;
-use headgate_base::threads::start_thread;
+use headgate_base::threads::{give_back_all_memory, start_thread};
 use headgate_crds::Tokenizer;
 use headgate_llm::{
     Call, Edit, Encoding, Estimate, Request, Route, Undecodable, Unreadable,
@@ -62,7 +62,7 @@ impl Job {
         let is_plain = self.encoding == Encoding::Identity;
         if is_plain && body.len() <= MAX_INLINE_BYTES {
             let request = Request::read(&self.route, &body)?;
-            if !self.tokenizers.iter().any(|tokenizer| request.must_load(*tokenizer)) {
+            if !self.must_load(&request) {
                 return Ok(self.examine(request));
             }
         }
@@ -71,13 +71,21 @@ impl Job {
         let work = thread.as_ref().ok_or(Unread::Skipped)?.spawn(async move {
             let decoded = (!is_plain).then(|| self.encoding.decode(&body, MAX_BODY_BYTES));
             let decoded = decoded.transpose()?;
-            let findings =
-                self.examine(Request::read(&self.route, decoded.as_deref().unwrap_or(&body))?);
+            let request = Request::read(&self.route, decoded.as_deref().unwrap_or(&body))?;
+            let (loads, findings) = (self.must_load(&request), self.examine(request));
+            // Building a vocabulary leaves over 10 MB of scratch space.
+            if loads {
+                give_back_all_memory();
+            }
             Ok(Findings { decoded: decoded.filter(|_| findings.edit.is_some()), ..findings })
         });
         let findings = AbortOnDropHandle::new(work).await.unwrap_or(Err(Unread::Skipped));
         gate.vocabularies.lock().resize(loaded_vocabulary_bytes());
         findings
+    }
+
+    fn must_load(&self, request: &Request<'_>) -> bool {
+        self.tokenizers.iter().any(|tokenizer| request.must_load(*tokenizer))
     }
 
     fn examine(&self, request: Request<'_>) -> Findings {
