@@ -2,11 +2,15 @@
 //!
 //! The allocator keeps freed memory and scatters small allocations over it, so a burst of long
 //! prompts would stay resident for as long as their replies stream. A long body has a mapping of
-//! its own, which goes back to the system as soon as the body has been sent.
+//! its own, which goes back to the system as soon as the body has been sent. A mapping costs
+//! fresh pages each time, so the heap serves for as long as few bodies are held.
 
 use memmap2::{MmapMut, MmapOptions};
 
 const MIN_MAPPED_BYTES: usize = 64 << 10;
+
+/// While all bodies together take no more than this, one of known length goes on the heap.
+const MAX_HEAP_BYTES: usize = 8 << 20;
 
 pub(super) enum Buffer {
     Heap(Vec<u8>),
@@ -20,9 +24,13 @@ impl Buffer {
         Self::new(bytes, &mut MmapOptions::new())
     }
 
-    /// Takes all its memory at once, which costs much less than a fault for each page.
-    pub(super) fn resident(bytes: usize) -> Self {
-        Self::new(bytes, MmapOptions::new().populate())
+    /// Takes all its memory at once, which costs much less than a fault for each page. `held` is the
+    /// size of all bodies in memory, this one included.
+    pub(super) fn resident(bytes: usize, held: usize) -> Self {
+        match held {
+            ..=MAX_HEAP_BYTES => Self::Heap(Vec::with_capacity(bytes)),
+            _ => Self::new(bytes, MmapOptions::new().populate()),
+        }
     }
 
     fn new(bytes: usize, options: &mut MmapOptions) -> Self {

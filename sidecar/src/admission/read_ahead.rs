@@ -119,7 +119,7 @@ pub async fn read_ahead(
     };
     let bytes = match expected {
         0 => Buffer::with_capacity(if declared <= cap as u64 { declared as usize } else { 0 }),
-        reserved => Buffer::resident(reserved),
+        reserved => Buffer::resident(reserved, gate.process.memory.used(Share::Bodies)),
     };
     let mut held = Held { bytes, room };
     let mut trailers = None;
