@@ -49,6 +49,12 @@ pub(super) struct Text {
 impl Text {
     pub(super) fn push(&mut self, text: &[u8]) {
         self.is_in_record |= !text.is_empty();
+        // No run in a text this short can be media.
+        if self.run.saturating_add(text.len()) <= LONGEST_WORD {
+            let digits = text.iter().rev().take_while(|byte| is_base64(**byte)).count();
+            self.run = if digits < text.len() { digits } else { self.run + digits };
+            return self.rough.push(text);
+        }
         for word in text.split_inclusive(|byte| !is_base64(*byte)) {
             let digits = word.len() - usize::from(word.last().is_some_and(|b| !is_base64(*b)));
             self.rough.push(&word[..digits.min(LONGEST_WORD.saturating_sub(self.run))]);

@@ -24,14 +24,22 @@ use headgate_base::{body::Body, problem};
 use headgate_proxy::{Exchange, Handler, Verdict};
 use http::{
     HeaderMap, HeaderName, Method, Request, Response, StatusCode, Uri,
-    header::{
-        CONNECTION, HOST, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE,
-    },
+    header::{CONNECTION, HOST, TE, UPGRADE},
 };
 use percent_encoding::percent_decode_str;
 
 use self::route::Route;
 use crate::{admission::Gate, policy::Policy};
+
+const HOP_BY_HOP: [&str; 7] = [
+    "connection",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "proxy-connection",
+    "transfer-encoding",
+    "upgrade",
+];
 
 /// The egress routes in force, by name.
 pub struct Egress {
@@ -118,14 +126,14 @@ fn climbs(path: &str) -> bool {
 
 /// Removes the headers that concern only one connection.
 fn strip_hop_by_hop(headers: &mut HeaderMap) {
-    let listed = headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok());
-    let listed: Vec<HeaderName> =
-        listed.flat_map(|names| names.split(',')).filter_map(|n| n.trim().parse().ok()).collect();
+    let lines = headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok());
+    let listed =
+        lines.flat_map(|names| names.split(',')).filter_map(|name| name.trim().parse().ok());
+    let fixed = headers.keys().filter(|name| HOP_BY_HOP.contains(&name.as_str())).cloned();
+    let names: Vec<HeaderName> = fixed.chain(listed).collect();
     // gRPC servers insist on `TE: trailers`.
     let te = headers.remove(TE).filter(|value| value == "trailers");
-    let fixed = [CONNECTION, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TRANSFER_ENCODING, UPGRADE];
-    let legacy = ["keep-alive", "proxy-connection"].map(HeaderName::from_static);
-    for name in listed.iter().chain(&fixed).chain(&legacy) {
+    for name in names {
         headers.remove(name);
     }
     headers.extend(te.map(|te| (TE, te)));
