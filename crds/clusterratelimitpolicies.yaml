@@ -1479,7 +1479,7 @@ spec:
                     minimum: 0.0
                     type: integer
                   onUnknown:
-                    description: "What happens to an unpriced model or an unreadable generation request. Default: `Deny`."
+                    description: "What happens to an unpriced model, an unreadable generation request, or a batch in a file under a `Cost` limit. Default: `Deny`."
                     enum:
                     - Deny
                     - Allow
@@ -2113,7 +2113,7 @@ spec:
                       description: |-
                         The LLM calls in `wouldRefuse` that would be refused however much quota were left, by
                         reason: `UnpricedModel`, `UnreadableBody`, `UnsupportedEncoding`, `BodyTooLarge`,
-                        `WebSocket` or `CallTooLarge`.
+                        `WebSocket`, `BatchFile` or `CallTooLarge`.
                       type: object
                   required:
                   - allowed

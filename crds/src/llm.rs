@@ -21,7 +21,7 @@ pub struct Llm {
     /// Added to the input estimate, in percent. Default: 0.
     #[serde(default, skip_serializing_if = "is_default")]
     pub margin_percent: u32,
-    /// What happens to an unpriced model or an unreadable generation request. Default: `Deny`.
+    /// What happens to an unpriced model, an unreadable generation request, or a batch in a file under a `Cost` limit. Default: `Deny`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub on_unknown: OnUnknown,
     /// `Reserve` (the default) takes the input estimate plus the output cap, and settles afterwards. `Anthropic` charges output as it is produced. `OpenAI` takes the larger of cap and estimate, with no refund.

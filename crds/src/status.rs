@@ -53,7 +53,7 @@ pub struct LimitStatus {
     pub would_refuse: i64,
     /// The LLM calls in `wouldRefuse` that would be refused however much quota were left, by
     /// reason: `UnpricedModel`, `UnreadableBody`, `UnsupportedEncoding`, `BodyTooLarge`,
-    /// `WebSocket` or `CallTooLarge`.
+    /// `WebSocket`, `BatchFile` or `CallTooLarge`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub would_refuse_reasons: BTreeMap<String, i64>,
     /// The keys most refused, or that would have been. At most 5.

@@ -67,8 +67,8 @@ impl Bill<'_> {
         let is_stated = self.terms.default_max_output.is_some();
         match (self.call.api.work, unit) {
             (Work::Batch, Unit::Cost) => {
-                // A batch that is in a file has no known size. Reserve at least 1, so that a spent
-                // budget refuses it.
+                // A batch in a file has no known size. Where `onUnknown` lets it by, reserve at least
+                // 1, so that a spent budget refuses it.
                 let cost = self.batch_cost().max(1);
                 return Some(Reservation { least: cost, wanted: cost, is_stated });
             }

@@ -16,7 +16,7 @@ use http::{Response, request::Parts};
 use hyper::body::Body as _;
 
 use super::{
-    Admitted, Entry, Gate, Payload, Permit, Refusal, Rejection, Seat, cors,
+    Admitted, Entry, Gate, Payload, Permit, Reason, Refusal, Rejection, Seat, cors,
     covering::Covering,
     entry::DENIED,
     keyed_body::{self, KeyedBody},
@@ -137,7 +137,18 @@ impl<'a> Call<'a> {
 
     /// The reply to a request that goes no further, in the shape of the caller's own API.
     pub fn reject(&self, rejection: impl Into<Rejection>) -> Response<Body> {
-        let rejection = rejection.into();
+        let is_batch_file = self.metered.as_ref().is_some_and(|it| it.charges.is_batch_file());
+        let rejection = match rejection.into() {
+            // The refusal's own words would blame a missing price.
+            Rejection::Refused(refusal)
+                if is_batch_file && refusal.reason == Reason::UnknownModel =>
+            {
+                let detail = "a batch in a file has no known cost, so a budget cannot admit it; \
+                              list its calls in the request, or set llm.onUnknown: Allow";
+                Rejection::denied(refusal.reason, refusal.status(), detail)
+            }
+            rejection => rejection,
+        };
         let mut response = match (&rejection, rpc::Protocol::of(&self.head)) {
             (Rejection::Refused(refusal), Some(protocol)) => refusal.reply_in(protocol),
             (Rejection::Refused(refusal), None) if refusal.has_own_body() => refusal.reply(),

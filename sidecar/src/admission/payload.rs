@@ -29,16 +29,29 @@ use super::{Gate, held::Spare, read_ahead::read_error};
 /// A body up to this size takes less memory than its connection, and is simply kept.
 const MAX_KEPT_BYTES: usize = 4096;
 
-/// How long a server's refusal of the field is remembered, and for how many servers and models.
-const REFUSAL_MEMORY: Duration = Duration::from_mins(10);
-const MAX_REFUSALS: usize = 1024;
+/// How long a server's answer to the field is remembered, and for how many servers and models.
+const SUPPORT_MEMORY: Duration = Duration::from_mins(10);
+const MAX_SERVERS: usize = 1024;
 
-/// When each server last refused `stream_options` for a model, and then accepted the call without
-/// it.
+/// Whether each server takes `stream_options` for a model, and when that was learnt.
 #[derive(Default)]
 pub(super) struct StrictServers {
     hasher: RandomState,
-    refusals: std::sync::OnceLock<Cache<u64, Instant>>,
+    support: std::sync::OnceLock<Cache<u64, (bool, Instant)>>,
+}
+
+impl StrictServers {
+    fn takes_field(&self, server: u64) -> Option<bool> {
+        let (takes_field, learnt) = self.support.get()?.get(&server)?;
+        (learnt.elapsed() < SUPPORT_MEMORY).then_some(takes_field)
+    }
+
+    fn learn(&self, server: u64, takes_field: bool) {
+        if self.takes_field(server) != Some(takes_field) {
+            let support = self.support.get_or_init(|| Cache::new(MAX_SERVERS));
+            support.insert(server, (takes_field, Instant::now()));
+        }
+    }
 }
 
 pub struct Payload {
@@ -137,20 +150,25 @@ impl Payload {
         self.usage.as_ref().is_some_and(|usage| usage.stage == Stage::Added)
     }
 
-    /// The reply, or `None` if the server refused only what the sidecar had added, so that the call
-    /// is to be sent again.
+    /// The reply, or `None` if the server may have refused only what the sidecar had added, so that
+    /// the call is to be sent again.
     pub async fn review(&mut self, response: Response<Body>) -> Option<Response<Body>> {
         let status = response.status();
         match self.usage.as_deref().map(|usage| (usage.stage, usage.server)) {
-            Some((Stage::Withdrawn, server)) if status.is_success() => {
-                let refusals = self.gate.strict.refusals.get_or_init(|| Cache::new(MAX_REFUSALS));
-                refusals.insert(server, Instant::now());
+            Some((stage @ (Stage::Added | Stage::Withdrawn), server)) if status.is_success() => {
+                self.gate.strict.learn(server, stage == Stage::Added);
                 Some(response)
             }
-            Some((Stage::Added, _)) if may_be_about_a_field(status) && self.reclaim() => {
+            Some((Stage::Added, server)) if may_be_about_a_field(status) && self.reclaim() => {
                 let (response, text) = Box::pin(read_error(self.gate, response)).await;
-                let names = ["stream_options", "include_usage"];
-                if names.iter().all(|name| memmem::find(&text, name.as_bytes()).is_none()) {
+                let is_named = ["stream_options", "include_usage"]
+                    .iter()
+                    .any(|name| memmem::find(&text, name.as_bytes()).is_some());
+                // Some servers do not say what they refuse. After a 4xx the call has not run, so it
+                // is safe to find out.
+                let is_suspect =
+                    status.is_client_error() && self.gate.strict.takes_field(server) != Some(true);
+                if !is_named && !is_suspect {
                     return Some(response);
                 }
                 self.usage.iter_mut().for_each(|usage| usage.stage = Stage::Withdrawn);
@@ -170,8 +188,7 @@ impl UsageOption {
     fn choose(&mut self, strict: &StrictServers, server: impl std::hash::Hash) -> Option<&Edit> {
         let server = strict.hasher.hash_one((server, &self.model));
         if self.stage != Stage::Withdrawn || self.server != server {
-            let refused = strict.refusals.get().and_then(|refusals| refusals.get(&server));
-            let is_strict = refused.is_some_and(|at| at.elapsed() < REFUSAL_MEMORY);
+            let is_strict = strict.takes_field(server) == Some(false);
             (self.server, self.stage) =
                 (server, if is_strict { Stage::Omitted } else { Stage::Added });
         }

@@ -11,7 +11,8 @@ use crate::support::{Call, Sidecar, admitted, policy};
 const BUDGET: &str = "llm: {prices: [{model: m, input: 100, output: 100}]},
     limits: [{name: spend, unit: Cost, limit: 1, per: 1y}]";
 
-/// Refuses `stream_options` for the model `strict`, and everything for the model `broken`.
+/// Refuses `stream_options` for the models `strict` and `terse`, everything for the model `broken`,
+/// and any call with a `temperature`.
 async fn strict_provider() -> Provider {
     Provider::start(|seen| {
         let body: Value = serde_json::from_slice(&seen.body).unwrap();
@@ -22,7 +23,9 @@ async fn strict_provider() -> Provider {
             // As pydantic does, it quotes the request.
             "strict" if asks => answer(422, &[], json!({"at": "stream_options", "input": body})),
             "broken" => answer(400, &[], "stream_options or some other field is wrong"),
-            "picky" => answer(400, &[], "too hot"),
+            "terse" if asks => answer(400, &[], "bad request"),
+            "down" => answer(500, &[], "try later"),
+            _ if body["temperature"].is_number() => answer(400, &[], "too hot"),
             _ => answer(
                 200,
                 &[("content-type", "text/event-stream")],
@@ -49,13 +52,19 @@ async fn a_server_that_refuses_stream_options_gets_the_call_again_as_it_was() {
             ("strict", 200, &[true, false][..]),
             ("strict", 200, &[false]),
             ("lenient", 200, &[true]),
-            ("picky", 400, &[true]),
+            // The server is known to take the field, so that is not what it refuses.
+            ("lenient", 400, &[true]),
+            // The call may have run.
+            ("down", 500, &[true]),
             // A failure of the second try teaches nothing.
             ("broken", 400, &[true, false]),
             ("broken", 400, &[true, false]),
+            ("terse", 200, &[true, false]),
+            ("terse", 200, &[false]),
         ] {
-            let (body, before) =
-                (json!({"model": model, "stream": true, "messages": prompt}), provider.calls());
+            let temperature = (status == 400).then_some(9);
+            let body = json!({"model": model, "stream": true, "messages": prompt, "temperature": temperature});
+            let before = provider.calls();
             let reply = post(&path, &body).to(sidecar.address(listener)).await;
             assert!(
                 reply.status == status && !reply.text().contains("usage"),
@@ -67,9 +76,9 @@ async fn a_server_that_refuses_stream_options_gets_the_call_again_as_it_was() {
                 .collect();
             assert_eq!(as_sent, asked, "{listener} {model}");
         }
-        // Each of the two unreported streams is charged its estimate once.
+        // Each of the four unreported streams is charged its estimate once.
         let total = charged(sidecar.address(listener), &path).await;
-        assert!((40_000..45_000).contains(&total), "{total}");
+        assert!((80_000..90_000).contains(&total), "{total}");
     }
 }
 
@@ -124,6 +133,25 @@ async fn a_batch_skips_token_limits_but_not_a_budget() {
 }
 
 #[tokio::test]
+async fn a_batch_in_a_file_cannot_get_round_a_budget() {
+    let provider = Provider::start(|_| answer(200, &[], json!({"object": "batch"}))).await;
+    let call = async |spec: &str| {
+        let sidecar = Sidecar::before(provider.address, &policy(spec)).await;
+        post("/v1/batches", &json!({"input_file_id": "file-1"})).to(sidecar.inbound()).await
+    };
+    let refusal = call(BUDGET).await;
+    assert!(refusal.status == 400 && refusal.text().contains("a batch in a file"));
+    assert_eq!(provider.calls(), 0);
+    for spec in [
+        BUDGET.replace("llm: {", "llm: {onUnknown: Allow, "),
+        BUDGET.replace("per: 1y", "per: 1y, except: [{path: {exact: /v1/batches}}]"),
+        format!("limits: [{TOKENS}]"),
+    ] {
+        assert_eq!(call(&spec).await.status, 200, "{spec}");
+    }
+}
+
+#[tokio::test]
 async fn a_dry_run_counts_all_that_enforcing_would_refuse_with_its_reason() {
     let provider = Provider::using(1, 1).await;
     let websocket =
@@ -135,6 +163,7 @@ async fn a_dry_run_counts_all_that_enforcing_would_refuse_with_its_reason() {
             ("UnsupportedEncoding", Call::post(CHAT, "{}").header("content-encoding", "br")),
             ("CallTooLarge", post(CHAT, &chat(json!({"model": "m", "max_tokens": 1e6})))),
             ("WebSocket", websocket()),
+            ("BatchFile", post("/v1/batches", &json!({"input_file_id": "file-1"}))),
         ]
     };
     let budget = BUDGET.replace("per: 1y", "per: 1y, match: [{model: {prefix: m}}]");
@@ -145,7 +174,7 @@ async fn a_dry_run_counts_all_that_enforcing_would_refuse_with_its_reason() {
     }
     assert_eq!(post(CHAT, &chat(json!({"model": "m"}))).to(dry.inbound()).await.status, 200);
     let decisions = async |outcome| dry.metric("headgate_decisions_total", &[outcome]).await;
-    assert_eq!((decisions("would_refuse").await, decisions("allowed").await), (5.0, 1.0));
+    assert_eq!((decisions("would_refuse").await, decisions("allowed").await), (6.0, 1.0));
 
     let enforcing = Sidecar::before(provider.address, &policy(&budget)).await;
     for (reason, call) in calls() {

@@ -20,7 +20,7 @@ pub struct Charges {
     pub call: Call,
     /// The end of the call's path, for status.
     pub(super) endpoint: Box<str>,
-    /// Why the body could not be read. The estimate then comes from its length alone.
+    /// Why the call could not be read. Any estimate then comes from its length alone.
     pub(super) unread: Option<Unknown>,
     /// Empty if the call is read only for its model, or is no LLM call.
     pub(super) accounts: SmallVec<Account, 1>,
@@ -42,6 +42,8 @@ pub enum Unknown {
     UnsupportedEncoding,
     BodyTooLarge,
     WebSocket,
+    /// A batch whose calls are in a file, and not in the request.
+    BatchFile,
     /// No policy refuses this: the API may take any body, or the fault was the sidecar's own.
     Excused,
 }
@@ -55,13 +57,14 @@ impl Unknown {
             Self::UnsupportedEncoding => "UnsupportedEncoding",
             Self::BodyTooLarge => "BodyTooLarge",
             Self::WebSocket => "WebSocket",
+            Self::BatchFile => "BatchFile",
         }
     }
 
     /// Whether this rule would turn the call away, given `onUnknown: Deny`.
     pub(super) fn concerns(self, rule: &Rule) -> bool {
         match self {
-            Self::UnpricedModel => rule.limit.unit == Unit::Cost,
+            Self::UnpricedModel | Self::BatchFile => rule.limit.unit == Unit::Cost,
             Self::WebSocket => rule.limit.unit.is_metered(),
             Self::Excused => false,
             _ => rule.reads_llm_call,
@@ -90,6 +93,10 @@ impl Charges {
         };
         let unknown = self.unread.filter(|why| why.concerns(rule)).or_else(unpriced)?;
         (settings(policy, self.inherited.as_ref()).on_unknown == OnUnknown::Deny).then_some(unknown)
+    }
+
+    pub fn is_batch_file(&self) -> bool {
+        self.unread == Some(Unknown::BatchFile)
     }
 
     pub fn settle(&self, policy: &Policy, unit: Unit, outcome: &Outcome) -> Option<u64> {

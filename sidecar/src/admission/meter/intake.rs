@@ -151,6 +151,9 @@ impl Intake<'_> {
         let job = Job { route, encoding, tokenizers: tokenizers.clone(), may_edit };
         let (Findings { call, estimates, edit, decoded }, mut body) =
             self.examine(job, need, head, body).await?;
+        if call.api.work == Work::Batch && call.batch.is_empty() && self.charges.unread.is_none() {
+            self.charges.unread = Some(Unknown::BatchFile);
+        }
         let estimate_by = |wanted: Tokenizer| {
             estimates[tokenizers.iter().position(|known| *known == wanted).unwrap_or_default()]
         };
