@@ -2,6 +2,7 @@
 
 mod bodies;
 mod connections;
+mod early_replies;
 mod egress;
 mod examples;
 mod failover;

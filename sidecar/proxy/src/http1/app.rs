@@ -91,6 +91,10 @@ impl App {
         self.socket.as_ref().map(Socket::traffic)
     }
 
+    fn is_blocked(&self) -> bool {
+        self.traffic().is_some_and(|traffic| traffic.is_blocked)
+    }
+
     pub fn sender(&mut self) -> Option<&mut client::SendRequest<Watched<Pacer>>> {
         self.link.as_mut().map(|link| &mut link.sender)
     }
@@ -107,8 +111,14 @@ impl App {
 
     /// Lets hyper read and write what it can.
     pub fn drive(&mut self, cx: &mut Context<'_>) {
+        let was_blocked = self.is_blocked();
         let Some(link) = self.link.take_if(|link| Pin::new(&mut link.driver).poll(cx).is_ready())
         else {
+            // If the app has already replied when hyper writes the last of a body, hyper does not
+            // look for the next request until it is polled again.
+            if was_blocked && !self.is_blocked() {
+                cx.waker().wake_by_ref();
+            }
             return;
         };
         self.has_closed = true;
