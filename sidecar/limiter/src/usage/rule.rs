@@ -145,13 +145,14 @@ impl Rule {
     }
 
     /// Whether, when what is left has halved from `left`, the owner should wait for other pods'
-    /// reports before it gives the rest away.
+    /// reports before it gives the rest away. A stand-in waits only at the first halving, as its
+    /// requests may have waited for the owner already.
     pub fn awaits_reports(&self, left: u64, is_stand_in: bool) -> bool {
         match self.algorithm {
             // A fixed window never repays an excess, and loses nothing by the wait.
-            Algorithm::FixedWindow => true,
+            Algorithm::FixedWindow if !is_stand_in => true,
             // A log does not repay one either, but under load it stays nearly empty, so waiting at
-            // every halving would delay most calls. A stand-in's requests have waited already.
+            // every halving would delay most calls.
             Algorithm::SlidingLog if !is_stand_in => left > self.capacity / 16,
             _ => left > self.capacity / 2,
         }

@@ -52,6 +52,14 @@ pub fn failed_owner(setting: Setting) -> Vec<Figure> {
     ]
 }
 
+/// The owner is lost as a window begins, so its stand-in halves what is left many times over.
+#[test]
+fn a_stand_in_for_a_fixed_window_adds_little_to_the_wait() {
+    let setting = Setting { pods: 3, algorithm: Algorithm::FixedWindow, seed: 1, long: false };
+    let figures = failed_owner(setting);
+    assert!(figures.iter().all(Figure::is_met), "{figures:?}");
+}
+
 /// The largest minority is cut off, and after healing the load drops to half the limit.
 fn partitioned(
     setting: Setting,
