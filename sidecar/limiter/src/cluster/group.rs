@@ -13,8 +13,9 @@ use crate::time::{Clock, Nanos, Time};
 use crate::wire::{self, item::Kind};
 use crate::{GroupHealth, GroupId, GroupSpec, PodId};
 
-/// In a group up to this size, a starting pod greets every peer.
-pub(super) const SMALL_GROUP: usize = 64;
+/// In a group up to this size, a starting pod greets every peer. Each takes about 100 kB of buffers,
+/// which the allocator mostly keeps after the links close.
+pub(super) const SMALL_GROUP: usize = 16;
 
 /// After this long, a majority bootstraps a policy's shards without the pods that it cannot reach.
 const BOOTSTRAP_DELAY: Nanos = Nanos::seconds(30);
