@@ -146,7 +146,6 @@ impl Engine {
 
     pub fn receive(&self, from: PodId, message: Message) {
         self.change(|limiter, now| limiter.receive(from, message, now));
-        self.wake.notify_one();
     }
 
     pub fn stream_ended(&self, peer: PodId, end: StreamEnd) {

@@ -24,6 +24,8 @@ const FIRST_REDIAL: Nanos = Nanos::millis(10);
 /// Background traffic is sent only while less than this is unacknowledged.
 const WINDOW_BYTES: usize = 64 << 10;
 const BATCH_BYTES: usize = WINDOW_BYTES / 4;
+/// Room for a few questions or answers, so that writing them does not grow the buffer each time.
+const KEPT_DRAFT_BYTES: usize = 512;
 
 /// How the stream to a peer ended. Either way, what was sent on it may not have arrived.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,10 +138,12 @@ impl Link {
             self.unacked_bytes += self.draft.len() + size_of::<Sent>();
             self.unacked.push_back(Sent {
                 number: self.sealed,
-                items: mem::take(&mut self.draft).into_boxed_slice().into(),
+                items: Bytes::copy_from_slice(&self.draft),
                 written: now,
                 is_prompt: mem::take(&mut self.is_draft_prompt),
             });
+            self.draft.clear();
+            self.draft.shrink_to(KEPT_DRAFT_BYTES);
             self.expect_by(now.mono + ACK_TIMEOUT);
         }
     }
@@ -154,7 +158,10 @@ impl Link {
     }
 
     pub fn bytes(&self) -> usize {
-        size_of::<Self>() + self.unacked_bytes + self.asked.capacity() * size_of::<Asked>()
+        size_of::<Self>()
+            + self.draft.capacity()
+            + self.unacked_bytes
+            + self.asked.capacity() * size_of::<Asked>()
     }
 
     /// The round trip, or the age of the oldest batch if that is overdue.

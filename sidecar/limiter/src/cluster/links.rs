@@ -148,7 +148,7 @@ impl Links {
         changed
     }
 
-    /// FairQueue what is due into messages. Gives their number, and the time of the next timer.
+    /// Puts what is due into messages. Gives their number, and the time of the next timer.
     pub fn transmit(&mut self, now: Clock) -> (u64, Time) {
         let before = self.messages.len();
         self.touched.sort_unstable();
