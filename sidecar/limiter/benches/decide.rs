@@ -1,15 +1,16 @@
 //! The time of one decision and the memory of one key, beside `governor`.
 //!
-//! Both start from the same 35-byte keys, in random order, and read a clock that costs nothing.
-//! Headgate's time includes hashing the key and filling in the reading for the reply's headers.
+//! Both do the same work: they hash a 35-byte key with SipHash-1-3, take a lock, charge the key and
+//! say what is left. The keys come in random order, and the clock costs nothing to read.
 
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::hint::black_box;
 use std::num::NonZeroU32;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use governor::clock::FakeRelativeClock;
+use governor::middleware::StateInformationMiddleware;
 use governor::{Quota, RateLimiter};
 use headgate_limiter::*;
 use parking_lot::Mutex;
@@ -20,11 +21,14 @@ const LIMIT: NonZeroU32 = NonZeroU32::new(1_000_000).unwrap();
 const QUOTA: Quota = Quota::per_hour(LIMIT);
 const ID: LimitId = LimitId(1);
 
-type Decide = Box<dyn FnMut(&String) -> bool>;
+type Decide = Box<dyn Fn(&String) -> bool + Sync>;
 
 fn governor() -> Decide {
-    let limiter = RateLimiter::dashmap_with_clock(QUOTA, FakeRelativeClock::default());
-    Box::new(move |key| limiter.check_key(key).is_ok())
+    let limiter = RateLimiter::dashmap_with_clock(QUOTA, FakeRelativeClock::default())
+        .with_middleware::<StateInformationMiddleware>();
+    Box::new(move |key| {
+        limiter.check_key(key).map(|state| black_box(state.remaining_burst_capacity())).is_ok()
+    })
 }
 
 /// With peers, it takes the path of a pod that admits within its allowance, or owns the key.
@@ -45,19 +49,18 @@ fn limiter(pods: u64) -> Limiter {
     limiters.swap_remove(0)
 }
 
-fn charge(key: &String) -> [Charge; 1] {
-    [Charge::new(ID, KeyId(foldhash::fast::FixedState::with_seed(1).hash_one(key)), 1)]
-}
-
+/// With the sidecar's hash function, and behind one lock as in the sidecar.
 fn headgate(pods: u64) -> Decide {
-    let (mut limiter, mut readings) = (limiter(pods), Readings::new());
+    let limiter = Mutex::new(limiter(pods));
     Box::new(move |key| {
-        limiter.decide(&charge(key), black_box(&mut readings), Now::default()) == Decision::Admit
+        let key = KeyId(BuildHasherDefault::<DefaultHasher>::new().hash_one(key));
+        let (charges, mut readings) = ([Charge::new(ID, key, 1)], Readings::new());
+        limiter.lock().decide(&charges, black_box(&mut readings), Now::default()) == Decision::Admit
     })
 }
 
 /// Prints the decisions a second of one thread and of two, which do nothing else.
-fn compare_threads(name: &str, calls: &[String], decide: impl Fn(&String) -> bool + Sync) {
+fn compare_threads(name: &str, calls: &[String], decide: Decide) {
     let millions = |threads: usize| {
         let time = |_| {
             let start = Instant::now();
@@ -80,14 +83,8 @@ fn main() {
         "\n| Limiter | Millions a second, one thread | Two threads | Ratio |\n|---|---|---|---|"
     );
     let (_, calls) = keys_and_calls(10_000);
-    let governor = RateLimiter::dashmap_with_clock(QUOTA, FakeRelativeClock::default());
-    compare_threads("governor", &calls, |key| governor.check_key(key).is_ok());
-    // Behind one lock, as in the sidecar.
-    let limiter = Mutex::new(limiter(1));
-    compare_threads("Headgate", &calls, |key| {
-        let (charges, mut readings) = (charge(key), Readings::new());
-        limiter.lock().decide(&charges, black_box(&mut readings), Now::default()) == Decision::Admit
-    });
+    compare_threads("governor", &calls, governor());
+    compare_threads("Headgate", &calls, headgate(1));
 }
 
 /// The calls are laid out in the order of use, as a request's key would be in the cache.
@@ -105,17 +102,17 @@ fn compare_keys() {
         let mut limiters = vec![("governor", governor()), ("Headgate", headgate(1))];
         // A million keys with a report due at once are beyond any pod's traffic.
         limiters.extend((count == 10_000).then(|| ("Headgate, one of 3 pods", headgate(3))));
-        let fill = |(_, decide): &mut (_, Decide)| {
+        let fill = |(_, decide): &(_, Decide)| {
             allocation_counter::measure(|| assert!(keys.iter().all(decide))).bytes_current
         };
-        let bytes: Vec<_> = limiters.iter_mut().map(fill).collect();
+        let bytes: Vec<_> = limiters.iter().map(fill).collect();
         let mut fastest = vec![Duration::MAX; limiters.len()];
         for _ in 0..ROUNDS {
-            for ((_, decide), fastest) in limiters.iter_mut().zip(&mut fastest) {
+            for ((_, decide), fastest) in limiters.iter().zip(&mut fastest) {
                 // In short stretches, so that some go by with no other process in between.
                 for stretch in calls.chunks(DECISIONS / 100) {
                     let start = Instant::now();
-                    assert!(stretch.iter().all(&mut *decide));
+                    assert!(stretch.iter().all(decide));
                     *fastest = start.elapsed().min(*fastest);
                 }
             }
