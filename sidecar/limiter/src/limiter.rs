@@ -67,7 +67,9 @@ impl Limiter {
         let Self { cluster, queue, out, .. } = self;
         let mut requests = Requests { cluster, queue, out, now };
         let result = act(&mut requests);
-        requests.run_events();
+        if !requests.out.events.is_empty() {
+            requests.run_events();
+        }
         if self.out.grown > self.key_budget / RECOUNT_PART {
             self.make_room(now);
         }

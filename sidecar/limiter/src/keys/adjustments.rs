@@ -39,9 +39,9 @@ impl Shard {
         if let Some(level) = self.levels.get_mut(key) {
             level.usage = Usage::new(rule.algorithm);
         }
-        if let Some(copy) = self.copies.get_mut(key) {
-            copy.record.usage = Usage::new(rule.algorithm);
-            copy.record.forget_told();
+        if let Some(copy) = self.copies.records.get_mut(key) {
+            copy.usage = Usage::new(rule.algorithm);
+            copy.forget_told();
         }
         self.partitioned.remove(key);
     }

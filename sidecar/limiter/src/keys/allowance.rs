@@ -65,7 +65,7 @@ impl Key<'_> {
         (self.allowance(self.hints.smallest_cost) / 2).saturating_sub(self.hints.smallest_cost)
     }
 
-    /// The most that another pod may adopt_from_decider is left, and whether that comes from an announcement.
+    /// The most that another pod may believe is left, and whether that comes from an announcement.
     /// Announcements repeat twice as often as pods forget them. On a long limit, a pod that has
     /// heard none assumes that nothing is left.
     fn believed(&self) -> (u64, bool) {

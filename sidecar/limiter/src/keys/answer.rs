@@ -91,9 +91,12 @@ impl Key<'_> {
         }
         let me = self.routes.me;
         let floor = question.floor.as_ref().filter(|floor| !self.is_outdated(floor.reset));
-        let Some(copy) = self.copy_mut() else { return };
+        if !self.is_copy {
+            return;
+        }
+        let copy = self.record_mut();
         if question.late {
-            copy.record.set(Flag::Late, true);
+            copy.set(Flag::Late, true);
         }
         // The asker's copy is mostly this pod's own count echoed back. Backdating it by a round
         // keeps the time in transit from being added as usage with every question.
@@ -101,7 +104,7 @@ impl Key<'_> {
         if let Some(floor) = floor
             && let Some(floor) = Usage::from_wire(floor, &rule, me, written)
         {
-            copy.record.usage.merge(floor, &rule, now);
+            copy.usage.merge(floor, &rule, now);
         }
     }
 }

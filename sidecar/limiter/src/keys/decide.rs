@@ -69,8 +69,7 @@ impl Key<'_> {
         let ruling = match method {
             Method::Judge(ask) | Method::Estimate(ask) => self.judge(ask),
             Method::Admit => {
-                let (rule, now) = (self.rule, self.now);
-                self.record_mut().usage.charge(&rule, cost, now, now);
+                self.charge_usage(cost);
                 Ruling::PASS
             }
             Method::Waive => return LocalResult::Ruled(Ruling::PASS),

@@ -61,7 +61,6 @@ impl Key<'_> {
     /// Rules, and charges what passes. The caller records the charge.
     #[inline(always)]
     pub(super) fn judge(&mut self, ask: Ask) -> Ruling {
-        let rule = self.rule;
         let ruling = match self.consider(ask) {
             Ruling::Pass(wait) if ask.cost > 0 => {
                 self.charge(ask);
@@ -70,7 +69,7 @@ impl Key<'_> {
             Ruling::Refuse(wait) => Ruling::Refuse(wait.max(self.close(ask, wait))),
             ruling => ruling,
         };
-        if ruling != Ruling::PASS && !rule.max_wait.is_zero() && rule.is_bucket() {
+        if ruling != Ruling::PASS && !self.rule.max_wait.is_zero() && self.rule.is_bucket() {
             self.note_booking(ask, ruling);
         }
         ruling
@@ -78,9 +77,14 @@ impl Key<'_> {
 
     #[inline(always)]
     pub(super) fn charge(&mut self, ask: Ask) {
-        let (rule, now) = (self.rule, self.now);
-        self.count_ramp_and_partition(Spend::charge(ask.cost, now.mono), ask.fraction);
-        self.record_mut().usage.charge(&rule, ask.cost, now, now);
+        self.count_ramp_and_partition(Spend::charge(ask.cost, self.now.mono), ask.fraction);
+        self.charge_usage(ask.cost);
+    }
+
+    #[inline(always)]
+    pub(super) fn charge_usage(&mut self, cost: u64) {
+        let (now, (usage, rule)) = (self.now, self.usage_mut());
+        usage.charge(rule, cost, now, now);
     }
 
     /// Starts the block or the hold that follows a refusal, and gives its length.
@@ -144,7 +148,7 @@ impl Key<'_> {
     }
 
     /// Counts a spend toward the key's ramp and its share. Call it before the usage has it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn count_ramp_and_partition(&mut self, spend: Spend, fraction: Fraction) {
         if self.rules.spec.ramp.is_some()
             && let Some(growth) = &mut self.extras_mut().growth

@@ -3,7 +3,7 @@
 use super::counts::Counts;
 use super::output::{Context, Event, Outbox, Output};
 use super::questions::Questions;
-use super::records::{Extras, Flag, LocalCopy, Record};
+use super::records::{Extras, Flag, Record};
 use super::rules::{Growth, Rules};
 use super::shard::Shard;
 use super::sharing::Sharing;
@@ -11,8 +11,8 @@ use super::{Hints, Limit};
 use crate::hash::Map;
 use crate::routes::{Route, Routes};
 use crate::time::{Clock, Nanos, ROUND, Time};
-use crate::usage::{Rule, Spend, Usage};
-use crate::{KeyId, Reading, wire};
+use crate::usage::{Debt, Rule, Spend, Usage};
+use crate::{Charge, KeyId, Reading, wire};
 
 /// On a shorter period, losing a round of a small limit's calls to a crash matters little.
 const REPLICATE_AT_ONCE_FROM: Nanos = Nanos::seconds(60);
@@ -20,19 +20,15 @@ const REPLICATE_AT_ONCE_FROM: Nanos = Nanos::seconds(60);
 /// The most keys of one limit that wait to be looked up in the ledger.
 const MAX_NEW_KEYS: usize = 2048;
 
-#[derive(Clone, Copy)]
-enum Place {
-    Level(usize),
-    Copy(usize),
-}
-
 pub(crate) struct Key<'a> {
     pub(super) id: KeyId,
     pub(super) rule: Rule,
     pub(super) route: Route,
     pub(super) now: Clock,
     pub(super) shard_number: usize,
-    place: Place,
+    pub(super) is_copy: bool,
+    /// The indices of its level or copy, and of its extras, in the shard's tables.
+    pub(super) at: usize,
     extras: Option<usize>,
     heap_bytes: usize,
     pub(super) shard: &'a mut Shard,
@@ -56,22 +52,49 @@ impl<'a> Key<'a> {
         as_replica: bool,
         cx: &'a mut Context,
     ) -> Self {
+        let (mut key, is_new) = Self::find(limit, id, as_replica, cx);
+        key.prepare(is_new, as_replica);
+        key
+    }
+
+    /// Runs `act` on the charge's key. Unlike [`Self::open`] it never moves the key, which is large.
+    #[inline(always)]
+    pub fn with<T>(
+        limit: &'a mut Limit,
+        charge: &Charge,
+        cx: &'a mut Context,
+        act: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let (ref mut key, is_new) = Self::find(limit, charge.key, false, cx);
+        key.prepare(is_new, false);
+        key.verify(charge.verified);
+        key.set_amount(charge.amount);
+        act(key)
+    }
+
+    /// Also says whether the key's record had to be made.
+    #[inline(always)]
+    fn find(
+        limit: &'a mut Limit,
+        id: KeyId,
+        as_replica: bool,
+        cx: &'a mut Context,
+    ) -> (Self, bool) {
         let Limit { rules, shards, hints, outbox, questions, sharing, counts, held, .. } = limit;
         let shard_number = rules.shard(id);
         let (shard, route) = (&mut shards[shard_number], rules.route(shard_number, cx.routes));
-        let is_level = as_replica || route == Route::Owner;
-        let found = match is_level {
-            true => shard.levels.find(id).map(Place::Level),
-            false => shard.copies.find(id).map(Place::Copy),
-        };
+        let is_copy = !as_replica && route != Route::Owner;
+        let found = shard.records(is_copy).find(id);
         let extras = shard.extras.find(id);
-        let mut key = Self {
+        let at = found.unwrap_or_else(|| insert(shard, id, is_copy, rules));
+        let key = Self {
             id,
-            rule: rules.stated(id, extras.and_then(|at| shard.extras[at].amount), cx.now),
+            rule: rules.base,
             route,
             now: cx.now,
             shard_number,
-            place: found.unwrap_or_else(|| insert(shard, id, is_level, rules)),
+            is_copy,
+            at,
             extras,
             heap_bytes: 0,
             shard,
@@ -85,32 +108,41 @@ impl<'a> Key<'a> {
             held,
             out: cx.out,
         };
-        match found {
-            Some(_) => key.heap_bytes = key.heap_bytes(),
-            None => key.note_new(),
+        (key, found.is_none())
+    }
+
+    /// Brings the key's rule and record up to date.
+    #[inline(always)]
+    fn prepare(&mut self, is_new: bool, as_replica: bool) {
+        let is_owner = self.route == Route::Owner;
+        if self.amount().is_some() || self.rules.is_overridden(self.id) {
+            self.rule = self.rules.stated(self.id, self.amount(), self.now);
         }
-        if key.rules.spec.is_long && route == Route::Owner && !as_replica {
-            key.list_if_unrestored(found.is_none());
+        match is_new {
+            true => self.note_new(),
+            false => self.heap_bytes = self.heap_bytes(),
         }
-        if key.rules.spec.ramp.is_some()
-            || key.extras().is_some_and(|extras| extras.growth.is_some())
+        if self.rules.spec.is_long && is_owner && !as_replica {
+            self.list_if_unrestored(is_new);
+        }
+        if self.rules.spec.ramp.is_some()
+            || self.extras().is_some_and(|extras| extras.growth.is_some())
         {
-            key.follow_ramp(key.shard.growth(id));
+            self.follow_ramp(self.shard.growth(self.id));
         }
-        if key.rule.is_leased() {
-            let mine = key.held.get(&id).copied().unwrap_or(0);
-            if let Usage::Slots(leases) = &mut key.record_mut().usage {
+        if self.rule.is_leased() {
+            let mine = self.held.get(&self.id).copied().unwrap_or(0);
+            if let Usage::Slots(leases) = &mut self.record_mut().usage {
                 leases.mine = mine;
             }
         }
-        if route == Route::Owner && !key.shard.copies.is_empty() {
-            key.absorb_copy();
+        if is_owner && !self.shard.copies.records.is_empty() {
+            self.absorb_copy();
         }
-        key
     }
 
     fn note_new(&mut self) {
-        self.out.grown += size_of::<LocalCopy>();
+        self.out.grown += size_of::<Record>();
         let level = self.shard.levels.get(self.id);
         let is_verified = level.is_some_and(|level| level.is(Flag::Verified));
         self.verify(is_verified || self.rules.is_overridden(self.id));
@@ -128,15 +160,15 @@ impl<'a> Key<'a> {
 
     /// On becoming the owner, what this pod owed on a key goes straight into its level.
     fn absorb_copy(&mut self) {
-        let Some(mut copy) = self.shard.remove_copy(self.id) else { return };
-        self.verify(copy.record.is(Flag::Verified));
-        let (rule, now, is_late) = (self.rule, self.now, copy.record.is(Flag::Late));
+        let Some((copy, mut debt)) = self.shard.remove_copy(self.id) else { return };
+        self.verify(copy.is(Flag::Verified));
+        let (rule, now, is_late) = (self.rule, self.now, copy.is(Flag::Late));
         if is_late {
-            copy.debt.forgive_refilled(&copy.record.usage, &rule, now);
+            debt.forgive_refilled(&copy.usage, &rule, now);
         }
-        copy.debt.apply(is_late, &mut self.record_mut().usage, &rule, now);
+        debt.apply(is_late, &mut self.record_mut().usage, &rule, now);
         if rule.is_leased() {
-            self.record_mut().usage.merge(copy.record.usage, &rule, now);
+            self.record_mut().usage.merge(copy.usage, &rule, now);
         }
         self.propagate(None);
     }
@@ -156,30 +188,32 @@ impl<'a> Key<'a> {
 
     #[inline(always)]
     pub(super) fn record(&self) -> &Record {
-        match self.place {
-            Place::Level(at) => &self.shard.levels[at],
-            Place::Copy(at) => &self.shard.copies[at].record,
-        }
+        &self.shard.records(self.is_copy)[self.at]
     }
 
     #[inline(always)]
     pub(super) fn record_mut(&mut self) -> &mut Record {
-        match self.place {
-            Place::Level(at) => &mut self.shard.levels[at],
-            Place::Copy(at) => &mut self.shard.copies[at].record,
+        &mut self.shard.records_mut(self.is_copy)[self.at]
+    }
+
+    #[inline(always)]
+    pub(super) fn usage_mut(&mut self) -> (&mut Usage, &Rule) {
+        (&mut self.shard.records_mut(self.is_copy)[self.at].usage, &self.rule)
+    }
+
+    #[inline(always)]
+    pub(super) fn debt(&self) -> Option<&Debt> {
+        self.is_copy.then(|| self.shard.copies.debt(self.at))
+    }
+
+    /// `None` for a level.
+    #[inline(always)]
+    pub(super) fn copy_and_debt(&mut self) -> Option<(&mut Record, &mut Debt, &Rule)> {
+        if !self.is_copy {
+            return None;
         }
-    }
-
-    #[inline]
-    pub(super) fn copy(&self) -> Option<&LocalCopy> {
-        let Place::Copy(at) = self.place else { return None };
-        Some(&self.shard.copies[at])
-    }
-
-    #[inline]
-    pub(super) fn copy_mut(&mut self) -> Option<&mut LocalCopy> {
-        let Place::Copy(at) = self.place else { return None };
-        Some(&mut self.shard.copies[at])
+        let (copy, debt) = self.shard.copies.with_debt(self.at, &mut self.out.grown);
+        Some((copy, debt, &self.rule))
     }
 
     #[inline(always)]
@@ -197,11 +231,9 @@ impl<'a> Key<'a> {
 
     #[inline(always)]
     fn heap_bytes(&self) -> usize {
-        let counted = match self.place {
-            Place::Level(at) => self.shard.levels[at].usage.heap_bytes(),
-            Place::Copy(at) => self.shard.copies[at].heap_bytes(),
-        };
-        counted + self.extras().map_or(0, Extras::heap_bytes)
+        self.record().usage.heap_bytes()
+            + self.debt().map_or(0, Debt::heap_bytes)
+            + self.extras().map_or(0, Extras::heap_bytes)
     }
 
     #[inline]
@@ -290,12 +322,15 @@ impl<'a> Key<'a> {
     }
 
     /// Passes a local change on: the owner replicates its level, and any other pod owes `spend`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn propagate(&mut self, spend: Option<Spend>) {
         self.note_fullest();
-        if self.is_alone() {
-            return;
+        if !self.is_alone() {
+            self.tell_peers(spend);
         }
+    }
+
+    fn tell_peers(&mut self, spend: Option<Spend>) {
         if self.route == Route::Owner {
             // A crash loses a round of changes, which may be all of a small limit.
             let is_urgent = !self.has_allowance(1)
@@ -308,9 +343,9 @@ impl<'a> Key<'a> {
         self.announce_if_low();
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn note_fullest(&mut self) {
-        if self.rule.is_quota() && matches!(self.place, Place::Level(_)) {
+        if self.rule.is_quota() && !self.is_copy {
             let used = self.record().usage.used(&self.rule, self.now);
             let window = self.rule.span(self.now.wall).index;
             self.counts.note_used(self.id, used, self.rule.limit, window);
@@ -360,13 +395,10 @@ impl<'a> Key<'a> {
 }
 
 /// A new copy starts from this pod's replica, if it has one.
-fn insert(shard: &mut Shard, id: KeyId, is_level: bool, rules: &Rules) -> Place {
+fn insert(shard: &mut Shard, id: KeyId, is_copy: bool, rules: &Rules) -> usize {
     let level = shard.levels.get(id).map(|level| level.usage.clone());
     let record = Record::new(id, level.unwrap_or_else(|| Usage::new(rules.base.algorithm)));
-    match is_level {
-        true => Place::Level(shard.levels.insert(record)),
-        false => Place::Copy(shard.copies.insert(LocalCopy { record, debt: Default::default() })),
-    }
+    shard.records_mut(is_copy).insert(record)
 }
 
 impl Drop for Key<'_> {
@@ -380,10 +412,16 @@ impl Drop for Key<'_> {
             self.out.grown += heap_bytes.saturating_sub(self.heap_bytes);
         }
         if let Usage::Slots(leases) = &self.record().usage {
-            match leases.mine {
-                0 => self.held.remove(&self.id),
-                mine => self.held.insert(self.id, mine),
-            };
+            note_held(self.held, self.id, leases.mine);
         }
     }
+}
+
+/// Out of line, so that dropping a key with no slots stays small.
+#[inline(never)]
+fn note_held(held: &mut Map<KeyId, u64>, id: KeyId, slots: u64) {
+    match slots {
+        0 => held.remove(&id),
+        _ => held.insert(id, slots),
+    };
 }

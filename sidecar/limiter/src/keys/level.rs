@@ -69,7 +69,7 @@ impl Key<'_> {
         let (blocked, me, now) = (self.check_block(level.blocked)?, self.routes.me, self.now);
         // The pod that decides goes by its own count until it too has the reset, so a copy follows it.
         let is_outdated = self.is_outdated(level.reset);
-        if is_outdated && (how == Adopt::Merge || self.copy().is_none()) {
+        if is_outdated && (how == Adopt::Merge || !self.is_copy) {
             return Ok(());
         }
         if how == Adopt::Replace || self.amount().is_none() {
@@ -86,17 +86,19 @@ impl Key<'_> {
         }
         let rule = self.rule;
         let mut usage = Usage::from_wire(level, &rule, me, sent).ok_or(Invalid)?;
-        if self.copy().is_some()
+        if self.is_copy
             && let Some(open) = self.questions.open(self.id)
         {
             open.debt.apply(open.is_late, &mut usage, &rule, now);
         }
-        if let Some(copy) = self.copy_mut() {
-            let is_late = copy.record.is(Flag::Late);
+        if self.debt().is_some_and(|debt| !debt.is_empty())
+            && let Some((copy, debt, _)) = self.copy_and_debt()
+        {
+            let is_late = copy.is(Flag::Late);
             if is_late {
-                copy.debt.forgive_refilled(&copy.record.usage, &rule, now);
+                debt.forgive_refilled(&copy.usage, &rule, now);
             }
-            copy.debt.apply(is_late, &mut usage, &rule, now);
+            debt.apply(is_late, &mut usage, &rule, now);
         }
         self.note_reset(level.reset, how);
         match how {
@@ -141,7 +143,7 @@ impl Key<'_> {
         if self.route.remote() == Some(from) {
             self.adopt_from_decider(level, sent)?;
             self.follow_up();
-        } else if self.copy().is_some() {
+        } else if self.is_copy {
             // Merged only into a copy. A stand-in's count includes its debts, which will also reach
             // the level as reports.
             self.adopt(level, Adopt::Merge, sent)?;

@@ -6,6 +6,7 @@
 mod adjustments;
 mod allowance;
 mod answer;
+mod copies;
 mod counts;
 mod decide;
 mod judge;
@@ -154,9 +155,11 @@ impl Limit {
             self.outbox.owing.finish(shard);
             return None;
         };
-        let copy = self.shards[shard].copies.get_mut(key);
-        let has_news =
-            copy.is_some_and(|copy| copy.record.set(Flag::Listed, false) && copy.has_news());
+        let copies = &mut self.shards[shard].copies;
+        let has_news = copies
+            .records
+            .find(key)
+            .is_some_and(|at| copies.records[at].set(Flag::Listed, false) && copies.has_news(at));
         Some(has_news.then(|| self.question(key, cx)).flatten())
     }
 
@@ -238,10 +241,12 @@ impl Limit {
         }
         let (shard, memory, route) = (key.shard_number, key.rules.memory(&key.rule), key.route);
         drop(key);
-        let Some(copy) = self.shards[shard].copies.get(id) else { return Ok(()) };
-        let is_idle = !copy.has_news()
-            && !copy.record.is(Flag::Listed)
-            && copy.record.told(memory, cx.now.mono).is_none();
+        let copies = &self.shards[shard].copies;
+        let Some(at) = copies.records.find(id) else { return Ok(()) };
+        let copy = &copies.records[at];
+        let is_idle = !copies.has_news(at)
+            && !copy.is(Flag::Listed)
+            && copy.told(memory, cx.now.mono).is_none();
         if is_idle && self.spec().is_long && matches!(route, Route::ToOwner(_)) {
             // It could admit nothing, and the level says all that it does.
             self.shards[shard].remove_copy(id);

@@ -105,19 +105,19 @@ impl Key<'_> {
     #[inline]
     pub(super) fn unacknowledged(&self) -> u64 {
         let in_flight = self.questions.open(self.id).map_or(0, |open| open.debt.charged());
-        in_flight.saturating_add(self.copy().map_or(0, |copy| copy.debt.charged()))
+        in_flight.saturating_add(self.debt().map_or(0, Debt::charged))
     }
 
     #[inline]
     pub(super) fn owe(&mut self, spend: Spend) {
         let is_late = matches!(self.route, Route::StandIn | Route::Cut);
-        let (rule, now) = (self.rule, self.now);
-        let Some(copy) = self.copy_mut() else { return };
-        copy.debt.add(spend, &rule, now);
+        let now = self.now;
+        let Some((copy, debt, rule)) = self.copy_and_debt() else { return };
+        debt.add(spend, rule, now);
         if is_late {
-            copy.record.set(Flag::Late, true);
+            copy.set(Flag::Late, true);
         }
-        let volume = copy.debt.volume();
+        let volume = debt.volume();
         self.report(volume > self.urgent_above());
     }
 
@@ -137,10 +137,14 @@ impl Key<'_> {
 
     /// Reports what came up while a question was open, or has become urgent as the level fell.
     pub(super) fn follow_up(&mut self) {
-        if let Some(copy) = self.copy().filter(|copy| copy.has_news()) {
-            let is_pressing = copy.record.is(Flag::Paused) || copy.record.is(Flag::Due);
-            self.report(is_pressing || copy.debt.volume() > self.urgent_above());
+        if self.has_news() {
+            let is_pressing = self.record().is(Flag::Paused) || self.record().is(Flag::Due);
+            self.report(is_pressing || self.debt().map_or(0, Debt::volume) > self.urgent_above());
         }
+    }
+
+    fn has_news(&self) -> bool {
+        self.is_copy && self.shard.copies.has_news(self.at)
     }
 
     /// Tells the owner again how many slots this pod holds.
@@ -170,7 +174,7 @@ impl Key<'_> {
     /// Opens the key's next question, if there is something to say and a pod to say it to.
     pub(super) fn next_question(&mut self) -> Option<wire::Question> {
         let (id, rule, now) = (self.id, self.rule, self.now);
-        let has_news = self.copy().is_some_and(|copy| copy.has_news());
+        let has_news = self.has_news();
         let exchange = self.questions.by_key.entry(id).or_default();
         exchange.is_urgent = false;
         if exchange.open.is_some() {
@@ -182,15 +186,15 @@ impl Key<'_> {
         }
         let waiters: Vec<_> =
             exchange.queued.drain(..exchange.queued.len().min(MAX_ASKS)).collect();
-        let copy = self.copy_mut()?;
-        copy.record.set(Flag::Due, false);
+        let (debt, copy) = (self.shard.copies.take_debt(self.at), self.record_mut());
+        copy.set(Flag::Due, false);
         let mut report = Report {
-            debt: mem::take(&mut copy.debt),
-            is_late: copy.record.set(Flag::Late, false),
-            is_paused: copy.record.set(Flag::Paused, false),
+            debt,
+            is_late: copy.set(Flag::Late, false),
+            is_paused: copy.set(Flag::Paused, false),
         };
         if report.is_late {
-            report.debt.forgive_refilled(&copy.record.usage, &rule, now);
+            report.debt.forgive_refilled(&copy.usage, &rule, now);
         }
         let ask = |waiter: &Waiter| wire::Ask {
             cost: waiter.cost,
@@ -299,27 +303,28 @@ impl Key<'_> {
 
     /// Takes back a report that nobody acted on. It goes with the next round, or the next route.
     pub fn owe_again(&mut self, report: Report) {
-        let (rule, now) = (self.rule, self.now);
-        let Some(copy) = self.copy_mut() else {
-            report.debt.apply(report.is_late, &mut self.record_mut().usage, &rule, now);
+        let now = self.now;
+        let Some((copy, debt, rule)) = self.copy_and_debt() else {
+            let (usage, rule) = self.usage_mut();
+            report.debt.apply(report.is_late, usage, rule, now);
             return self.propagate(None);
         };
         // The older spends go first, so that no refund is ahead of its charge.
-        let newer = mem::replace(&mut copy.debt, report.debt);
-        newer.iter().for_each(|spend| copy.debt.add(spend, &rule, now));
+        let newer = mem::replace(debt, report.debt);
+        newer.iter().for_each(|spend| debt.add(spend, rule, now));
         // The copy may have been replaced meanwhile, and a late debt that it lacks is forgiven.
         let mut owed = Usage::new(rule.algorithm);
-        copy.debt.apply(false, &mut owed, &rule, now);
-        copy.record.usage.merge(owed, &rule, now);
+        debt.apply(false, &mut owed, rule, now);
+        copy.usage.merge(owed, rule, now);
         let flags = [
             (Flag::Late, report.is_late),
             (Flag::Paused, report.is_paused),
             (Flag::Due, rule.is_leased()),
         ];
         for (flag, _) in flags.into_iter().filter(|(_, is_set)| *is_set) {
-            copy.record.set(flag, true);
+            copy.set(flag, true);
         }
-        if copy.has_news() {
+        if self.has_news() {
             self.report(false);
         }
     }
@@ -334,7 +339,7 @@ impl Key<'_> {
         if granted > self.rule.plausible() {
             return Err(Invalid);
         }
-        let report = Report { debt: Debt::One(Spend::refund(granted, sent)), ..Report::default() };
+        let report = Report { debt: Spend::refund(granted, sent).into(), ..Report::default() };
         let stand_in_term = self.routes.terms[self.shard_number];
         Ok((wire::Question { stand_in_term, floor: None, ..self.question(&report) }, report))
     }

@@ -37,13 +37,7 @@ pub(super) enum Flag {
     Unrestored = 32,
 }
 
-/// This pod's estimate of a key that it does not own, and what it owes on it.
-pub(super) struct LocalCopy {
-    pub record: Record,
-    pub debt: Debt,
-}
-
-const _: () = assert!(size_of::<Record>() == 40 && size_of::<LocalCopy>() == 64);
+const _: () = assert!(size_of::<Record>() == 40 && size_of::<Debt>() == 16);
 
 impl Record {
     pub fn new(key: KeyId, usage: Usage) -> Self {
@@ -83,18 +77,6 @@ impl Record {
         let [a, b, c] = self.told_at;
         let age = now.millis().wrapping_sub(u32::from_le_bytes([a, b, c, 0])) & 0xff_ffff;
         (self.told.is_finite() && Nanos::millis(age.into()) < time).then_some(self.told as u64)
-    }
-}
-
-impl LocalCopy {
-    /// Whether there is anything to report to the owner.
-    pub fn has_news(&self) -> bool {
-        !self.debt.is_empty() || self.record.is(Flag::Paused) || self.record.is(Flag::Due)
-    }
-
-    #[inline]
-    pub fn heap_bytes(&self) -> usize {
-        self.record.usage.heap_bytes() + self.debt.heap_bytes()
     }
 }
 
@@ -163,19 +145,14 @@ pub(super) struct PartitionCount {
 }
 
 macro_rules! keyed {
-    ($($record:ty: $($field:ident).+;)*) => {$(
+    ($($record:ty),*) => {$(
         impl Keyed for $record {
             #[inline]
             fn key(&self) -> KeyId {
-                self.$($field).+
+                self.key
             }
         }
     )*};
 }
 
-keyed! {
-    Record: key;
-    LocalCopy: record.key;
-    Extras: key;
-    PartitionCount: key;
-}
+keyed!(Record, Extras, PartitionCount);

@@ -79,6 +79,7 @@ impl Rules {
         self.exceptions.keys().copied()
     }
 
+    #[inline(always)]
     pub fn is_overridden(&self, key: KeyId) -> bool {
         self.exceptions.contains_key(&key)
     }

@@ -2,14 +2,15 @@
 
 use std::collections::VecDeque;
 
-use super::records::{Extras, Flag, LocalCopy, PartitionCount, Record};
+use super::copies::{Copies, has_news};
+use super::records::{Extras, Flag, PartitionCount, Record};
 use super::rules::{Growth, Rules};
 use super::table::Table;
 use crate::KeyId;
 use crate::hash::Seed;
 use crate::routes::Route;
 use crate::time::{Clock, HOUR, SECOND};
-use crate::usage::{Rule, Usage};
+use crate::usage::{Debt, Rule, Usage};
 
 /// One eviction takes this part of a shard, so that its cost is spread over many new keys.
 const EVICTED_PART: usize = 8;
@@ -17,7 +18,8 @@ const EVICTED_PART: usize = 8;
 pub(super) struct Shard {
     /// What the owner has counted: on the owner itself, and on its replicas.
     pub levels: Table<Record>,
-    pub copies: Table<LocalCopy>,
+    /// This pod's estimates of keys that it does not own.
+    pub copies: Copies,
     pub extras: Table<Extras>,
     pub partitioned: Table<PartitionCount>,
     /// Levels that the replicas have yet to be sent.
@@ -44,7 +46,7 @@ impl Shard {
     pub fn new(seed: &Seed) -> Self {
         Self {
             levels: Table::new(seed),
-            copies: Table::new(seed),
+            copies: Copies::new(seed),
             extras: Table::new(seed),
             partitioned: Table::new(seed),
             changed: VecDeque::new(),
@@ -63,6 +65,16 @@ impl Shard {
         tables + lists + self.heap_bytes
     }
 
+    #[inline(always)]
+    pub fn records(&self, are_copies: bool) -> &Table<Record> {
+        if are_copies { &self.copies.records } else { &self.levels }
+    }
+
+    #[inline(always)]
+    pub fn records_mut(&mut self, are_copies: bool) -> &mut Table<Record> {
+        if are_copies { &mut self.copies.records } else { &mut self.levels }
+    }
+
     #[inline]
     pub fn rule(&self, key: KeyId, rules: &Rules, now: Clock) -> Rule {
         rule_of(key, &self.extras, rules, now)
@@ -70,7 +82,7 @@ impl Shard {
 
     /// Moves a key's buckets from one rule to another.
     pub fn rebase(&mut self, key: KeyId, old: &Rule, new: &Rule, now: Clock) {
-        let copy = self.copies.get_mut(key).map(|copy| &mut copy.record.usage);
+        let copy = self.copies.records.get_mut(key).map(|copy| &mut copy.usage);
         let partitioned = self.partitioned.get_mut(key).map(|count| &mut count.usage);
         let level = self.levels.get_mut(key).map(|level| &mut level.usage);
         [level, copy, partitioned]
@@ -101,14 +113,14 @@ impl Shard {
             (is_busy, is_used)
         };
         self.levels.retain(|level| matters(level) != (false, false));
-        self.copies.retain(|copy| {
-            let (is_busy, is_used) = matters(&mut copy.record);
+        self.copies.retain(|copy, has_news| {
+            let (is_busy, is_used) = matters(copy);
             let adds_to_level = match route {
                 Route::Owner => false,
-                Route::ToOwner(_) => self.levels.find(copy.record.key).is_none(),
+                Route::ToOwner(_) => self.levels.find(copy.key).is_none(),
                 _ => true,
             };
-            copy.has_news() || is_busy || (is_used && adds_to_level)
+            has_news || is_busy || (is_used && adds_to_level)
         });
         self.partitioned.retain(|count| {
             is_split && count.usage.used(&rule_of(count.key, extras, rules, now), now) > 0
@@ -118,10 +130,10 @@ impl Shard {
 
     /// About how many records an eviction of `victims` could choose from.
     pub fn count(&self, victims: Victims) -> usize {
-        let all = self.levels.len() + self.copies.len();
+        let all = self.levels.len() + self.copies.records.len();
         match victims {
             Victims::Cached => {
-                self.copies.len().saturating_sub(self.owing.len()) + self.partitioned.len()
+                self.copies.records.len().saturating_sub(self.owing.len()) + self.partitioned.len()
             }
             Victims::Unverified => all.saturating_sub(self.verified),
             Victims::Any => all,
@@ -151,7 +163,7 @@ impl Shard {
             may_go.then(|| spent(record.key, &record.usage))
         };
         let levels = self.levels.iter().map(|level| weigh(level, false));
-        let copies = self.copies.iter().map(|copy| weigh(&copy.record, !copy.has_news()));
+        let copies = self.copies.iter().map(|(copy, debt)| weigh(copy, !has_news(copy, debt)));
         let partitioned = self.partitioned.iter().map(|count| Some(spent(count.key, &count.usage)));
         let mut weights: Vec<_> = levels.chain(copies).chain(partitioned).flatten().collect();
         let mut lost = 0;
@@ -165,19 +177,19 @@ impl Shard {
                 gone.is_none()
             };
             self.levels.retain(|level| stays(weigh(level, false), true));
-            self.copies
-                .retain(|copy| stays(weigh(&copy.record, !copy.has_news()), copy.has_news()));
+            self.copies.retain(|copy, has_news| stays(weigh(copy, !has_news), has_news));
             self.partitioned.retain(|count| stays(Some(spent(count.key, &count.usage)), false));
         }
         self.tidy(now);
         lost
     }
 
-    pub fn remove_copy(&mut self, key: KeyId) -> Option<LocalCopy> {
-        let copy = self.copies.remove(key)?;
-        self.heap_bytes = self.heap_bytes.saturating_sub(copy.heap_bytes());
-        self.verified -= usize::from(copy.record.is(Flag::Verified));
-        Some(copy)
+    pub fn remove_copy(&mut self, key: KeyId) -> Option<(Record, Debt)> {
+        let (copy, debt) = self.copies.remove(key)?;
+        self.heap_bytes =
+            self.heap_bytes.saturating_sub(copy.usage.heap_bytes() + debt.heap_bytes());
+        self.verified -= usize::from(copy.is(Flag::Verified));
+        Some((copy, debt))
     }
 
     pub fn drop_levels(&mut self, now: Clock) {
@@ -191,18 +203,18 @@ impl Shard {
     fn tidy(&mut self, now: Clock) {
         let Self { levels, copies, extras, partitioned, changed, owing, .. } = self;
         extras.retain(|extras| {
-            let is_held = levels.find(extras.key).or(copies.find(extras.key)).is_some();
+            let is_held = levels.find(extras.key).or(copies.records.find(extras.key)).is_some();
             is_held && (extras.expire(SECOND, now.mono) || extras.is_lasting())
         });
         changed.retain(|key| levels.find(*key).is_some());
         changed.shrink_to_fit();
-        owing.retain(|key| copies.find(*key).is_some());
+        owing.retain(|key| copies.records.find(*key).is_some());
         owing.shrink_to_fit();
-        self.heap_bytes = levels.iter().map(|level| level.usage.heap_bytes()).sum::<usize>()
-            + copies.iter().map(LocalCopy::heap_bytes).sum::<usize>()
+        let records = levels.iter().chain(copies.records.iter());
+        self.heap_bytes = records.clone().map(|record| record.usage.heap_bytes()).sum::<usize>()
+            + copies.iter().map(|(_, debt)| debt.heap_bytes()).sum::<usize>()
             + extras.iter().map(Extras::heap_bytes).sum::<usize>()
             + partitioned.iter().map(|count| count.usage.heap_bytes()).sum::<usize>();
-        let records = levels.iter().chain(copies.iter().map(|copy| &copy.record));
         self.verified = records.filter(|record| record.is(Flag::Verified)).count();
     }
 }

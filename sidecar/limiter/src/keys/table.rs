@@ -54,10 +54,7 @@ impl<T: Keyed> Table<T> {
     /// Its key must be new.
     pub fn insert(&mut self, record: T) -> usize {
         let at = self.records.len();
-        if at == self.records.capacity() {
-            // Doubling would waste up to half of the memory.
-            self.records.reserve_exact(at / 12 + 2);
-        }
+        reserve(&mut self.records, 1);
         if self.index.len() == self.index.capacity() {
             // Rebuilt, since under churn the tombstones of removed keys would make it double.
             self.reindex();
@@ -104,6 +101,13 @@ impl<T: Keyed> Table<T> {
     fn add_to_index(&mut self, at: usize) {
         let hash = |&at: &u32| self.seed.hash_one(self.records[at as usize].key());
         self.index.insert_unique(hash(&(at as u32)), at as u32, hash);
+    }
+}
+
+/// Makes room for `more`, and a little to spare. Doubling would waste up to half of the memory.
+pub(super) fn reserve<T>(items: &mut Vec<T>, more: usize) {
+    if items.len() + more > items.capacity() {
+        items.reserve_exact(more + items.len() / 12 + 1);
     }
 }
 

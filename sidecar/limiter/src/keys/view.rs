@@ -66,7 +66,7 @@ impl Limit {
     /// The record that this pod would decide by.
     fn record(&self, key: KeyId, routes: &Routes, now: Clock) -> Option<(&Record, Rule)> {
         let shard = &self.shards[self.rules.shard(key)];
-        let (level, copy) = (shard.levels.get(key), shard.copies.get(key).map(|copy| &copy.record));
+        let (level, copy) = (shard.levels.get(key), shard.copies.records.get(key));
         let record =
             if self.route(key, routes) == Route::Owner { level.or(copy) } else { copy.or(level) };
         Some((record?, shard.rule(key, &self.rules, now)))
@@ -88,7 +88,7 @@ impl Limit {
         let rule = shard.rule(key, &self.rules, now);
         Holding {
             level: shard.levels.get(key).map_or(0, |level| level.usage.used(&rule, now)),
-            unsent: shard.copies.get(key).map_or(0, |copy| copy.debt.net()),
+            unsent: shard.copies.records.find(key).map_or(0, |at| shard.copies.debt(at).net()),
             ..Holding::default()
         }
     }
@@ -112,7 +112,11 @@ impl Limit {
             fullest.and_then(|key| self.key_usage(key, routes, now)).map_or(0, |key| key.used);
         let base = &self.rules.base;
         let stats = LimitStats {
-            keys: self.shards.iter().map(|shard| shard.levels.len().max(shard.copies.len())).sum(),
+            keys: self
+                .shards
+                .iter()
+                .map(|shard| shard.levels.len().max(shard.copies.records.len()))
+                .sum(),
             bytes: self.bytes(),
             budget: base.is_quota().then(|| Budget { used, resets_at: base.span(now.wall).end }),
             tightest: (self.counts.tightest())
@@ -133,8 +137,9 @@ impl Limit {
         let is_owner = self.rules.route(ranking.next_shard, routes) == Route::Owner;
         ranking.next_shard += 1;
         let levels = shard.levels.iter();
-        let levels = levels.filter(|level| is_owner || shard.copies.find(level.key).is_none());
-        let copies = shard.copies.iter().take_while(|_| !is_owner).map(|copy| &copy.record);
+        let levels =
+            levels.filter(|level| is_owner || shard.copies.records.find(level.key).is_none());
+        let copies = shard.copies.records.iter().take_while(|_| !is_owner);
         for record in levels.chain(copies) {
             ranking.offer(
                 record.key,

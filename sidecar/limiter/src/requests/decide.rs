@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::queue::Request;
 use super::{Next, Progress, Requests};
 use crate::decision::{Ruling, Standing};
-use crate::keys::{Attempt, LocalResult};
+use crate::keys::{Attempt, Key, LocalResult};
 use crate::time::{Nanos, SECOND, Time};
 use crate::usage::Spend;
 use crate::{Charge, Decision, Reading, Readings, Receipt, Refusal};
@@ -25,35 +25,35 @@ impl Requests<'_> {
         readings: &mut Readings,
         is_undelayable: bool,
     ) -> Decision {
+        let now = self.now;
+        let progress = || Progress { is_undelayable, ..Progress::default() };
         readings.clear();
-        charges.iter().for_each(|_| readings.push(Reading::default()));
-        let (progress, now) = (Progress { is_undelayable, ..Progress::default() }, self.now);
         // Most requests have one limit, and nobody ahead of them.
-        if let (&[charge], [reading], false) = (charges, &mut readings[..], is_undelayable)
+        if let ([charge], false) = (charges, is_undelayable)
             && self.queue.held((charge.limit, charge.key)) == 0
             && let Some((state, mut cx)) = self.cluster.limit_mut(charge.limit, self.out, now)
             && !state.keys.spec().dry_run
             && state.keys.spec().share.is_none()
         {
-            let result = {
-                let mut key = state.keys.open(charge.key, &mut cx);
-                key.verify(charge.verified);
-                key.set_amount(charge.amount);
+            readings.push(Reading::default());
+            let reading = &mut readings[0];
+            let result = Key::with(&mut state.keys, charge, &mut cx, |key| {
                 let result = key.take(charge.cost, Attempt::default());
                 key.read(reading);
                 result
-            };
+            });
             if result == LocalResult::Ruled(Ruling::PASS) {
                 state.keys.counts.allowed += 1;
                 reading.receipt =
-                    Receipt::new(charge, now.mono, Standing::Charged, state.keys.incarnation);
+                    Receipt::new(*charge, now.mono, Standing::Charged, state.keys.incarnation);
                 return Decision::Admit;
             }
-            let next = self.follow(0, charge, reading, result, now.mono);
+            let next = self.follow(0, *charge, reading, result, now.mono);
             let next = next.unwrap_or(Next::Start(reading.receipt.at));
-            return self.conclude(charges, readings, progress, next);
+            return self.conclude(charges, readings, progress(), next);
         }
-        self.begin(charges, readings, progress)
+        readings.resize(charges.len(), Reading::default());
+        self.begin(charges, readings, progress())
     }
 
     fn begin(

@@ -81,9 +81,6 @@ impl Requests<'_> {
     #[inline(always)]
     fn on_key<T>(&mut self, charge: Charge, act: impl FnOnce(&mut Key) -> T) -> Option<T> {
         let (state, mut cx) = self.cluster.limit_mut(charge.limit, self.out, self.now)?;
-        let mut key = state.keys.open(charge.key, &mut cx);
-        key.verify(charge.verified);
-        key.set_amount(charge.amount);
-        Some(act(&mut key))
+        Some(Key::with(&mut state.keys, &charge, &mut cx, act))
     }
 }

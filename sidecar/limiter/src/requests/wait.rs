@@ -174,7 +174,6 @@ impl Requests<'_> {
         }
     }
 
-    #[inline]
     pub fn run_events(&mut self) {
         while let Some(event) = self.out.events.pop_front() {
             match event {

@@ -25,7 +25,7 @@ fn weight(rule: &Rule, amount: u64) -> u128 {
 }
 
 impl Bucket {
-    #[inline]
+    #[inline(always)]
     pub fn debt(&self, rule: &Rule, now: Clock) -> u128 {
         { self.full_at }.saturating_sub(rule.repaid(now.mono))
     }
@@ -34,7 +34,7 @@ impl Bucket {
         self.full_at = rule.repaid(now.mono).saturating_add(debt);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn wait(&self, rule: &Rule, need: u64, now: Clock) -> Nanos {
         let tolerated = match rule.algorithm {
             Algorithm::LeakyBucket => 0,
@@ -46,7 +46,7 @@ impl Bucket {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn charge(&mut self, rule: &Rule, amount: u64, at: Clock) {
         let debt = self.debt(rule, at);
         if debt == 0 {

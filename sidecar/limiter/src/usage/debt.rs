@@ -1,6 +1,6 @@
 //! Charges and refunds that the owner's level does not have yet.
 
-use std::slice;
+use std::num::NonZeroI64;
 
 use super::{Rule, Usage, boxed};
 use crate::time::{CENTURY, Clock, ROUND, Time};
@@ -69,43 +69,55 @@ impl Spend {
     }
 }
 
-/// One key's spends, in order, joined wherever that changes nothing.
+/// One key's spends, in order, joined wherever that changes nothing. It takes 16 bytes, as a million
+/// keys may be in debt, and nearly all for one spend.
 #[derive(Clone, Debug)]
 pub(crate) enum Debt {
-    /// An amount of 0 is no debt.
-    One(Spend),
-    /// Boxed, as a million keys may be in debt, and nearly all for one spend.
+    One {
+        amount: NonZeroI64,
+        at: Time,
+    },
+    /// `None` is no debt.
     #[expect(clippy::box_collection)]
-    Many(Box<Vec<Spend>>),
+    Many(Option<Box<Vec<Spend>>>),
 }
 
 impl Default for Debt {
     fn default() -> Self {
-        Self::One(Spend::default())
+        Self::NONE
+    }
+}
+
+impl From<Spend> for Debt {
+    #[inline]
+    fn from(Spend { amount, at }: Spend) -> Self {
+        NonZeroI64::new(amount).map_or_else(Self::default, |amount| Self::One { amount, at })
     }
 }
 
 impl Debt {
-    #[inline]
-    fn spends(&self) -> &[Spend] {
+    pub const NONE: Self = Self::Many(None);
+
+    #[inline(always)]
+    fn with_spends<T>(&self, look: impl FnOnce(&[Spend]) -> T) -> T {
         match self {
-            Self::One(spend) if spend.amount == 0 => &[],
-            Self::One(spend) => slice::from_ref(spend),
-            Self::Many(spends) => spends,
+            &Self::One { amount, at } => look(&[Spend { amount: amount.get(), at }]),
+            Self::Many(spends) => look(spends.as_deref().map_or(&[], Vec::as_slice)),
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.spends().is_empty()
+        self.with_spends(<[_]>::is_empty)
     }
 
+    #[inline]
     pub fn iter(&self) -> impl Iterator<Item = Spend> {
-        self.spends().iter().copied()
+        (0..).map_while(|nth| self.with_spends(|spends| spends.get(nth).copied()))
     }
 
     #[inline]
     pub fn heap_bytes(&self) -> usize {
-        let Self::Many(spends) = self else { return 0 };
+        let Self::Many(Some(spends)) = self else { return 0 };
         boxed(size_of::<Vec<Spend>>()) + boxed(spends.capacity() * size_of::<Spend>())
     }
 
@@ -124,21 +136,26 @@ impl Debt {
 
     #[inline]
     pub fn add(&mut self, new: Spend, rule: &Rule, now: Clock) {
-        let place = self.place_to_join(new, rule, now);
+        let place = self.with_spends(|spends| Self::place_to_join(spends, new, rule, now));
         let joined = |old: Spend| Spend {
             amount: old.amount.saturating_add(new.amount).max(-i64::MAX),
             at: old.at.max(new.at),
         };
         match (&mut *self, place) {
             _ if new.amount == 0 => {}
-            (Self::One(old), Some(_)) => *old = joined(*old),
-            (Self::One(old), None) if old.amount == 0 => *old = new,
-            (Self::One(old), None) => *self = Self::Many(Box::new(vec![*old, new])),
-            (Self::Many(spends), Some(place)) => {
+            (Self::Many(None), _) => *self = new.into(),
+            (&mut Self::One { amount, at }, _) => {
+                let old = Spend { amount: amount.get(), at };
+                *self = match place {
+                    Some(_) => joined(old).into(),
+                    None => Self::Many(Some(Box::new(vec![old, new]))),
+                };
+            }
+            (Self::Many(Some(spends)), Some(place)) => {
                 spends[place] = joined(spends[place]);
                 spends.retain(|spend| spend.amount != 0);
             }
-            (Self::Many(spends), None) => {
+            (Self::Many(Some(spends)), None) => {
                 // Only windows long past can be left unjoined.
                 spends.drain(..spends.len().saturating_sub(MAX_SPENDS - 1));
                 spends.push(new);
@@ -147,8 +164,8 @@ impl Debt {
     }
 
     #[inline]
-    fn place_to_join(&self, new: Spend, rule: &Rule, now: Clock) -> Option<usize> {
-        let is_crowded = self.spends().len() >= MAX_SPENDS - 4;
+    fn place_to_join(spends: &[Spend], new: Spend, rule: &Rule, now: Clock) -> Option<usize> {
+        let is_crowded = spends.len() >= MAX_SPENDS - 4;
         let joins = |old: &Spend| {
             let is_close = rule.algorithm != Algorithm::SlidingLog
                 || old.at.0.abs_diff(new.at.0) <= rule.per.0 / MAX_LOG_ENTRIES;
@@ -166,7 +183,7 @@ impl Debt {
                     (false, true) => false,
                 }
         };
-        self.spends().iter().rposition(joins)
+        spends.iter().rposition(joins)
     }
 
     /// Of a bucket's late spending, only what `copy` has not refilled since still counts.
