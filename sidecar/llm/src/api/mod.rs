@@ -106,8 +106,7 @@ impl Route {
     /// Reads a normalised path, without its query.
     pub fn of(path: &str) -> Self {
         let path = path.trim_end_matches('/');
-        let endings = APIS.iter().flat_map(|api| api.endings.iter().map(move |end| (api, end)));
-        let mut fits = endings.filter_map(|(api, ending)| {
+        let fit = |api: &'static Api, ending| {
             let rest = strip_ending(path, ending)?;
             let model = match api.model {
                 // Azure routes by deployment, whatever model the body names.
@@ -116,8 +115,9 @@ impl Route {
                 ModelIn::BedrockPath => Some(rest.split_once("/model/")?.1),
             };
             Some(Self { api, model: model.map(str::to_owned) })
-        });
-        fits.next().unwrap_or(Self { api: &UNKNOWN_API, model: None })
+        };
+        let found = APIS.iter().find_map(|api| api.endings.iter().find_map(|end| fit(api, end)));
+        found.unwrap_or(Self { api: &UNKNOWN_API, model: None })
     }
 
     /// Whether a WebSocket on this path generates tokens, which no HTTP reply will report.

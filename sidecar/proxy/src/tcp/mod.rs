@@ -2,6 +2,8 @@
 //!
 //! Left alone, Linux grows each buffer to megabytes, and a cgroup counts them as the process's own.
 
+mod tuning;
+
 use std::{
     io::{self, IoSlice},
     net::{IpAddr, Ipv4Addr, SocketAddr},
@@ -31,11 +33,6 @@ const REMOTE_RECEIVE_BUFFER: usize = 128 * 1024;
 const FAST_REMOTE_RECEIVE_BUFFER: usize = 512 * 1024;
 /// A write of this size or more ends its segment. See [`Tcp::poll_write_vectored`].
 const LARGE_WRITE_BYTES: usize = 2048;
-/// The flags of every send, and of one that ends its segment. Other systems only run the CLI's demo.
-#[cfg(target_os = "linux")]
-const SEND_FLAGS: (i32, i32) = (libc::MSG_NOSIGNAL, libc::MSG_NOSIGNAL | libc::MSG_EOR);
-#[cfg(not(target_os = "linux"))]
-const SEND_FLAGS: (i32, i32) = (0, 0);
 
 /// An app that is reached by TCP.
 #[derive(Clone)]
@@ -91,10 +88,13 @@ impl Destination {
         }
         // Set before connecting, since TCP cannot shrink a window that it has advertised.
         socket.set_recv_buffer_size(LOCAL_RECEIVE_BUFFER as u32 / 2)?;
+        tuning::keep_window_scalable(&SockRef::from(&socket));
+        let stream = socket.connect(address).await?;
+        tuning::fix_receive_buffer(&SockRef::from(&stream), LOCAL_RECEIVE_BUFFER);
         Ok(Tcp {
             receive_buffer: LOCAL_RECEIVE_BUFFER,
             fast_receive_buffer: FAST_LOCAL_RECEIVE_BUFFER,
-            ..Tcp::new(socket.connect(address).await?)
+            ..Tcp::new(stream)
         })
     }
 }
@@ -122,7 +122,7 @@ impl App for Destination {
 
 impl Tcp {
     pub fn new(stream: TcpStream) -> Self {
-        limit_unsent(&stream, UNSENT_BYTES);
+        tuning::limit_unsent(&SockRef::from(&stream), UNSENT_BYTES);
         Self {
             stream,
             receive_buffer: REMOTE_RECEIVE_BUFFER,
@@ -131,15 +131,6 @@ impl Tcp {
         }
     }
 }
-
-/// This fails only on a socket that is dead already, which its next read will show.
-#[cfg(target_os = "linux")]
-fn limit_unsent(stream: &TcpStream, bytes: usize) {
-    let _ = SockRef::from(stream).set_tcp_notsent_lowat(bytes as u32);
-}
-
-#[cfg(not(target_os = "linux"))]
-fn limit_unsent(_: &TcpStream, _: usize) {}
 
 impl Transport for Tcp {
     fn reset_on_close(&self) {
@@ -156,12 +147,14 @@ impl Transport for Tcp {
 
     /// A receive buffer never shrinks, since the peer may fill the window that it has been offered.
     fn fit_buffers(&mut self, is_fast: bool) {
+        let socket = SockRef::from(&self.stream);
         self.is_fast = is_fast;
         if is_fast {
             self.receive_buffer = self.fast_receive_buffer;
+            tuning::allow_window(&socket, self.receive_buffer);
         }
-        let _ = SockRef::from(&self.stream).set_recv_buffer_size(self.receive_buffer / 2);
-        limit_unsent(&self.stream, if is_fast { FAST_UNSENT_BYTES } else { UNSENT_BYTES });
+        tuning::fix_receive_buffer(&socket, self.receive_buffer);
+        tuning::limit_unsent(&socket, if is_fast { FAST_UNSENT_BYTES } else { UNSENT_BYTES });
     }
 }
 
@@ -193,7 +186,7 @@ impl AsyncWrite for Tcp {
     ) -> Poll<io::Result<usize>> {
         let length: usize = slices.iter().map(|slice| slice.len()).sum();
         let ends_segment = length >= LARGE_WRITE_BYTES && !self.is_fast;
-        let flags = if ends_segment { SEND_FLAGS.1 } else { SEND_FLAGS.0 };
+        let flags = tuning::send_flags(ends_segment);
         let send = || match slices {
             [only] => SockRef::from(&self.stream).send_with_flags(only, flags),
             _ => SockRef::from(&self.stream).send_vectored_with_flags(slices, flags),
