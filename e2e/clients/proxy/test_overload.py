@@ -33,6 +33,7 @@ location /file { sendfile on; }
 location /chunks { ssi on; ssi_types *; output_buffers 1 8k; }
 location /events { ssi on; ssi_types *; output_buffers 1 1k; limit_rate_after 600; limit_rate 30; }
 location /v1/ { error_page 405 =200 /events; }
+location /upload { error_page 405 =200 /events; }
 location = /ok { return 200; }
 """
 LIMITS = """{name: all, limit: 1M, per: 1h},
@@ -165,15 +166,17 @@ def frame(kind, flags, stream, payload=b""):
 class Http2(Http1):
     """Ten streams, whose windows are never renewed."""
 
-    HEADERS, RESET, SETTINGS, GOAWAY, WINDOW_UPDATE = 1, 3, 4, 7, 8
+    DATA, HEADERS, RESET, SETTINGS, GOAWAY, WINDOW_UPDATE = 0, 1, 3, 4, 7, 8
     STATUS_200 = 0x88
+    # GET, and the flags END_HEADERS and END_STREAM.
+    METHOD, FLAGS = b"\x82", 5
 
-    def __init__(self, port, path):
+    def __init__(self, port, path, fields=b""):
         self.outcomes, self.unread = ["waiting"] * 10, b""
-        head = b"\x82\x86\x01\x01a\x04" + bytes([len(path)]) + path.encode()
+        head = self.METHOD + b"\x86\x01\x01a\x04" + bytes([len(path)]) + path.encode() + fields
         first = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(self.SETTINGS, 0, 0)
         first += frame(self.WINDOW_UPDATE, 0, 0, struct.pack(">I", 1 << 30))
-        first += b"".join(frame(self.HEADERS, 5, 2 * n + 1, head) for n in range(10))
+        first += b"".join(frame(self.HEADERS, self.FLAGS, 2 * n + 1, head) for n in range(10))
         self.connect(port, first)
 
     def read(self):
@@ -181,15 +184,18 @@ class Http2(Http1):
             self.unread += data
             self.parse()
 
+    def refuses(self, _flags):
+        return False
+
     def parse(self):
         start = 0
         while len(self.unread) - start >= 9:
-            high, low, kind, _, stream = struct.unpack_from(">BHBBI", self.unread, start)
+            high, low, kind, flags, stream = struct.unpack_from(">BHBBI", self.unread, start)
             end = start + 9 + (high << 16) + low
             if end > len(self.unread):
                 break
             if kind == self.HEADERS:
-                is_served = self.unread[start + 9] == self.STATUS_200
+                is_served = self.unread[start + 9] == self.STATUS_200 and not self.refuses(flags)
                 self.outcomes[stream // 2] = "served" if is_served else "refused"
             elif kind == self.RESET and self.outcomes[stream // 2] != "refused":
                 self.outcomes[stream // 2] = "cut"
@@ -197,6 +203,40 @@ class Http2(Http1):
                 self.outcomes = ["refused"] * len(self.outcomes)
             start = end
         self.unread = self.unread[start:]
+
+
+# These keep sending while the next ones connect.
+RECENT_UPLOADS = collections.deque(maxlen=100)
+
+
+class Http2Uploads(Http2):
+    """Ten uploads of unknown length that fill their windows, to an app that reads none of them."""
+
+    METHOD, FLAGS = b"\x83", 4
+    ROUND = b"".join(frame(Http2.DATA, 0, 2 * n + 1, bytes(16384)) for n in range(10))
+    BODIES = frame(Http2.SETTINGS, 1, 0) + ROUND * 16
+    GRPC = b"\x0f\x10\x10application/grpc"
+
+    def __init__(self, port, fields=b""):
+        super().__init__(port, "/upload", fields)
+        self.unsent, self.has_windows = memoryview(self.BODIES), False
+        RECENT_UPLOADS.append(self)
+        for client in RECENT_UPLOADS:
+            client.read()
+
+    def refuses(self, flags):
+        """A refusal of gRPC has the status 200, and ends the stream."""
+        return bool(flags & 1)
+
+    def parse(self):
+        self.has_windows = True
+        super().parse()
+
+    def read(self):
+        super().read()
+        with contextlib.suppress(OSError):
+            while self.has_windows and self.unsent:
+                self.unsent = self.unsent[self.socket.send(self.unsent) :]
 
 
 # Each kind of client, and how many of it 256 MiB must serve.
@@ -208,6 +248,8 @@ LOADS = {
     "chats": (Chat, 2000),
     "http2_events": (lambda port: Http2(port, "/events"), 2000),
     "http2_paused": (lambda port: Http2(port, "/file"), 100),
+    "http2_uploads": (Http2Uploads, 40),
+    "http2_grpc_uploads": (lambda port: Http2Uploads(port, Http2Uploads.GRPC), 40),
     "https_downloads": (lambda port: Https(port, "/file"), 1000),
     "https_events": (lambda port: Https(port, "/events"), 2500),
     "https_stalled": (Https, 1000),
@@ -229,7 +271,7 @@ def offer(cgroup, sidecar, nginx, tmp_path, eventually):
     """Offers some loads at once, each times `factor`, and counts what became of the requests."""
 
     def run(names, factor):
-        for name in ["file", "chunks", "events", "v1/chat/completions"]:
+        for name in ["file", "chunks", "events", "upload", "v1/chat/completions"]:
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             with (tmp_path / name).open("wb") as file:
                 file.truncate(50 << 20)
@@ -310,7 +352,9 @@ def test_a_full_load_is_served(offer, name):
 
 @pytest.mark.parametrize("name", WHOLE_LOADS)
 def test_ten_times_the_load_is_refused_in_part(offer, name):
-    assert {"served", "refused"} <= set(offer([name], 10))
+    # A gRPC stream may be small and last for hours, so it is admitted before its size shows.
+    ending = "cut" if name == "http2_grpc_uploads" else "refused"
+    assert {"served", ending} <= set(offer([name], 10))
 
 
 @pytest.mark.parametrize("kind", [Http1, Http2, Https])

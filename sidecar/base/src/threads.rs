@@ -18,6 +18,9 @@ use crate::{
 /// Past this, a new connection is closed at once.
 const MAX_CONNECTIONS: usize = 100_000;
 const BACKLOG: i32 = 4096;
+/// What a client has sent counts toward the cgroup's limit from the moment that it is accepted. So
+/// only this many are accepted before they get to run, and be charged for or turned away.
+const ACCEPTS_PER_TURN: u64 = 8;
 /// Frees the connections of clients that vanished without closing them.
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
@@ -68,7 +71,7 @@ impl Workers {
             address = listener.local_addr()?;
             let (drain, counters, serve) = (self.drain, self.counters, serve.clone());
             runtime.spawn(async move {
-                loop {
+                for count in 1_u64.. {
                     let (stream, peer) = tokio::select! {
                         biased;
                         accepted = accept(&listener) => accepted,
@@ -79,6 +82,9 @@ impl Workers {
                         drain.spawn(Box::pin(serve(stream, peer)));
                     } else {
                         counters.fault(Fault::TooManyConnections);
+                    }
+                    if count % ACCEPTS_PER_TURN == 0 {
+                        tokio::task::yield_now().await;
                     }
                 }
             });

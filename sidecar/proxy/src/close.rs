@@ -34,6 +34,8 @@ pub async fn turn_away(connection: &Connection) {
     let Ok(_permit) = proxy.refusals.try_acquire() else {
         return proxy.process.counters.fault(Fault::TooManyConnections);
     };
+    // An upload would otherwise keep a whole receive buffer full, which the permit does not cover.
+    client.set_throttled(true);
     let sent = timeout(TURN_AWAY_PATIENCE, client.receive()).await.ok().flatten();
     let refusal = match sniff::classify(&{ sent }.unwrap_or_default(), connection.port_kind()) {
         Some(Protocol::Http1) => &last_reply(StatusCode::SERVICE_UNAVAILABLE),

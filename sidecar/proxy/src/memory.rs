@@ -64,6 +64,11 @@ impl Charge {
         self.overdraw(bytes, self.budget.limit() / OVERDRAFT_DIVISOR / 2)
     }
 
+    /// Sets the charge whatever the budget has left, for memory that cannot be refused.
+    pub fn force(&mut self, bytes: usize) {
+        self.reservation.resize(bytes);
+    }
+
     /// Lowers the charge to at most `bytes`.
     pub fn lower(&mut self, bytes: usize) {
         self.reservation.resize(bytes.min(self.reservation.bytes()));

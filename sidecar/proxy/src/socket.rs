@@ -25,6 +25,7 @@ pub const SOCKET_BYTES: usize = 4608;
 pub const UNSENT_BYTES: usize = 8 * 1024;
 /// Linux's receive buffer for a new socket.
 const DEFAULT_RECEIVE_BUFFER: usize = 128 * 1024;
+pub const THROTTLED_RECEIVE_BUFFER: usize = 24 * 1024;
 
 /// A socket starts with small buffers, so that thousands of slow transfers fit in memory. One that
 /// carries this much in a second has a fast reader, and gets large buffers to save system calls.
@@ -52,6 +53,10 @@ pub trait Transport: AsyncRead + AsyncWrite + Unpin + Send + 'static {
 
     /// Fixes the kernel's buffers at sizes that suit a fast stream, or else stops their growth.
     fn fit_buffers(&mut self, _is_fast: bool) {}
+
+    /// Shrinks the receive buffer to [`THROTTLED_RECEIVE_BUFFER`], until the buffers are next fitted.
+    /// The kernel drops what no longer fits, and the peer sends that again.
+    fn throttle(&self) {}
 }
 
 impl Transport for tokio::io::DuplexStream {}
@@ -77,7 +82,8 @@ pub struct Traffic {
     pub is_shut: bool,
     /// The most that one read returns.
     pub read_bytes: usize,
-    receive_buffer: usize,
+    /// About how much the kernel holds if nobody reads.
+    pub receive_buffer: usize,
 }
 
 struct State {
@@ -224,6 +230,14 @@ impl Socket {
 
     pub fn reset_on_close(&self) {
         self.0.lock().transport.reset_on_close();
+    }
+
+    pub fn set_throttled(&self, is_throttled: bool) {
+        let mut state = self.0.lock();
+        state.fit_buffers(false);
+        if is_throttled {
+            state.transport.throttle();
+        }
     }
 
     pub fn has_failed(&self) -> bool {

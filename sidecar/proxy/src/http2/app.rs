@@ -87,7 +87,8 @@ impl App {
             None => connection.dial().await?,
         };
         let turn = Turn::default();
-        let io = tokio::io::join(turn.limit(socket.clone()), socket);
+        let input = turn.limit(socket.clone(), socket.clone(), connection.charge());
+        let io = tokio::io::join(input, socket);
         let (sender, driver) = settings::client().handshake(io).await?;
         let is_leaving = self.is_leaving.clone();
         let mut driver = Box::pin(driver);

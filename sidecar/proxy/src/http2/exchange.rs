@@ -12,8 +12,8 @@ use std::{
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
 use h2::{Reason, RecvStream, server::SendResponse};
-use headgate_base::{body::Body, problem};
-use http::{Method, Request, Response, StatusCode, header::CONTENT_LENGTH};
+use headgate_base::{body::Body, problem, rpc};
+use http::{Method, Request, Response, StatusCode, header::CONTENT_LENGTH, request::Parts};
 use hyper::body::Body as _;
 use parking_lot::Mutex;
 
@@ -154,7 +154,8 @@ async fn respond(
     }
     // An upload that there is no room to buffer is refused now, rather than cut later.
     if let Some(inbox) = inbox.as_ref().filter(|_| !is_grpc)
-        && let Err(error) = inbox.reserve_if_long(UPLOAD_WINDOW, Charge::reserve)
+        && let Err(error) =
+            inbox.reserve_if_long(UPLOAD_WINDOW, is_rpc_stream(&head), Charge::reserve)
     {
         return Ok((connection.explain(error.into(), false), false));
     }
@@ -197,10 +198,14 @@ async fn forward(
     if let Some(inbox) = &inbox
         && is_safe
     {
-        inbox.reserve_if_long(REPLY_WINDOW, Charge::begin_download)?;
+        inbox.reserve_if_long(REPLY_WINDOW, true, Charge::begin_download)?;
     }
     flows.lock().from_app = inbox;
     Ok(Response::from_parts(head, body))
+}
+
+fn is_rpc_stream(head: &Parts) -> bool {
+    rpc::Protocol::of(head).is_some_and(|protocol| protocol.is_framed())
 }
 
 /// The app sent `GOAWAY` before it saw the request, so the client may safely send it again.

@@ -65,18 +65,18 @@ impl Inbox {
     }
 
     /// For a long body, keeps room for as much of it as `window` lets the sender send ahead. A body of
-    /// unknown length counts as long if much of it has come with its head.
+    /// unknown length counts as long, unless it `may_trickle` and little of it has come with its head.
     pub fn reserve_if_long(
         &self,
         window: u32,
+        may_trickle: bool,
         charge: fn(&mut Charge, usize) -> Result<(), NoMemory>,
     ) -> Result<(), NoMemory> {
         let state = &mut *self.0.lock();
+        let arrived = state.stream.flow_control().used_capacity();
         state.reserved = match state.left {
             Some(length) if length > LONG_BODY_BYTES => length.min(window.into()) as usize,
-            None if state.stream.flow_control().used_capacity() >= BLOCK_BYTES / 2 => {
-                window as usize
-            }
+            None if !may_trickle || arrived >= BLOCK_BYTES / 2 => window as usize,
             _ => return Ok(()),
         };
         charge(&mut state.charge, state.reserved)
@@ -110,9 +110,15 @@ impl Inbox {
         if has_ended && state.blocks.is_empty() {
             state.reserved = 0;
         }
-        // Flow control keeps a body within what was reserved for it, so it never asks for more.
+        let waiting: usize = state.blocks.iter().map(Vec::capacity).sum();
         let bytes = match state.reserved {
-            0 => state.blocks.iter().map(Vec::capacity).sum(),
+            // A backlog of several blocks is taken to fill the window. If stalled streams were
+            // charged only as they grew, they would run out of memory together, and all be cut.
+            0 if state.blocks.len() > 1 && !has_ended => {
+                waiting.saturating_add_signed(state.stream.flow_control().available_capacity())
+            }
+            0 => waiting,
+            // Flow control keeps a body within what was reserved for it, so it never asks for more.
             reserved => reserved,
         };
         if state.blocks.is_empty() {

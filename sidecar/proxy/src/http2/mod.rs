@@ -53,7 +53,8 @@ pub async fn serve(connection: &Connection, handler: impl Handler, app: Option<S
         return Stage::TurnAway;
     }
     let (client, turn) = (connection.client.clone(), Turn::default());
-    let io = tokio::io::join(turn.limit(HeadDeadline::new(client.clone())), client.clone());
+    let input = turn.limit(HeadDeadline::new(client.clone()), client.clone(), connection.charge());
+    let io = tokio::io::join(input, client.clone());
     let Ok(mut server) = Box::pin(settings::server().handshake(io)).await else {
         return Stage::Done;
     };

@@ -21,7 +21,7 @@ use tokio::{
 
 use crate::{
     app::App,
-    socket::{FAST_UNSENT_BYTES, Transport, UNSENT_BYTES},
+    socket::{FAST_UNSENT_BYTES, THROTTLED_RECEIVE_BUFFER, Transport, UNSENT_BYTES},
 };
 
 /// Receive buffers as the kernel counts them, which is twice the `SO_RCVBUF` that is asked for. An
@@ -139,6 +139,10 @@ impl Transport for Tcp {
 
     fn has_failed(&self) -> bool {
         !matches!(self.stream.take_error(), Ok(None))
+    }
+
+    fn throttle(&self) {
+        tuning::fix_receive_buffer(&SockRef::from(&self.stream), THROTTLED_RECEIVE_BUFFER);
     }
 
     fn receive_buffer(&self) -> usize {

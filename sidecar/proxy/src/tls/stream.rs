@@ -77,6 +77,10 @@ impl Transport for Tls {
         self.wire().transport.has_failed()
     }
 
+    fn throttle(&self) {
+        self.wire().transport.throttle();
+    }
+
     fn receive_buffer(&self) -> usize {
         let fast = if self.wire().is_fast { READ_AHEAD_BYTES + FAST_UNSENT_BYTES } else { 0 };
         self.wire().transport.receive_buffer() + BACKLOG_BYTES + fast
