@@ -13,8 +13,8 @@ pub struct ResponseStyle {
     pub status: Option<u16>,
     /// Which quota headers replies carry: `Standard` (the default: IETF `RateLimit` and
     /// `RateLimit-Policy`), `Draft6` (`RateLimit-Limit` and so on), `Legacy` (`X-RateLimit-Limit`
-    /// and so on). `[]` is none. When several enforcing policies set this for a request, a style
-    /// is sent only if all of them list it.
+    /// and so on). `[]` is none. When several enforcing policies cover a request, the one that
+    /// lists the fewest styles is used.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub headers: Option<Vec<HeaderStyle>>,
     /// The body of a refusal, up to 8 KiB. `${reason}`, `${limit}` (its name), `${retryAfter}` and `${detail}` are filled in, escaped for the content type. Default: an RFC 9457 problem.

@@ -1612,8 +1612,8 @@ spec:
                     description: |-
                       Which quota headers replies carry: `Standard` (the default: IETF `RateLimit` and
                       `RateLimit-Policy`), `Draft6` (`RateLimit-Limit` and so on), `Legacy` (`X-RateLimit-Limit`
-                      and so on). `[]` is none. When several enforcing policies set this for a request, a style
-                      is sent only if all of them list it.
+                      and so on). `[]` is none. When several enforcing policies cover a request, the one that
+                      lists the fewest styles is used.
                     items:
                       enum:
                       - Standard
@@ -3777,8 +3777,8 @@ spec:
                     description: |-
                       Which quota headers replies carry: `Standard` (the default: IETF `RateLimit` and
                       `RateLimit-Policy`), `Draft6` (`RateLimit-Limit` and so on), `Legacy` (`X-RateLimit-Limit`
-                      and so on). `[]` is none. When several enforcing policies set this for a request, a style
-                      is sent only if all of them list it.
+                      and so on). `[]` is none. When several enforcing policies cover a request, the one that
+                      lists the fewest styles is used.
                     items:
                       enum:
                       - Standard

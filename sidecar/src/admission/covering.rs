@@ -210,9 +210,11 @@ impl Covering {
         Ok(Permit::new(self.gate, entries, self.header_styles()))
     }
 
+    /// When several policies cover a request, the enforcing one with the fewest header styles
+    /// decides, since it may be hiding its quotas on purpose.
     fn header_styles(&self) -> HeaderStyles {
         let enforcing = self.policies().filter(|policy| !policy.is_dry_run());
         let styles = enforcing.map(|policy| policy.header_styles);
-        styles.reduce(HeaderStyles::and).unwrap_or_default()
+        styles.min_by_key(|styles| styles.count()).unwrap_or_default()
     }
 }

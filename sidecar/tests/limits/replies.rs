@@ -98,7 +98,7 @@ async fn what_can_never_fit_is_told_not_to_retry() {
 }
 
 #[tokio::test]
-async fn one_policy_that_lists_no_headers_hides_those_of_all() {
+async fn the_policy_that_shows_least_chooses_the_headers() {
     let all = policy(
         "response: {status: 503, headers: [Standard, Draft6, Legacy]}, limits: [{name: a, limit: 2, per: 1h}]",
     );
