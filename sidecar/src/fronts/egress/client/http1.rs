@@ -16,7 +16,7 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{Error, IDLE_TIME, dial::Stream};
 
@@ -94,7 +94,9 @@ impl Connection {
         let is_stream = (response.headers().get(CONTENT_TYPE))
             .is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
         tokio::spawn(async move {
-            self.0.ready().await.ok()?;
+            // hyper may never say that it is ready if the reply came before the body's end was
+            // sent. Giving up closes the connection, but only once its reply has ended.
+            timeout(IDLE_TIME, self.0.ready()).await.ok()?.ok()?;
             let room = budget.reserve_spare(Share::Connections, IDLE_BYTES)?;
             if is_stream {
                 sleep(WAIT_AFTER_STREAM).await;
