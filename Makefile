@@ -65,8 +65,9 @@ lint-chart:
 lint-workflows:
 	.ci/tool actionlint .github/workflows/*.yml
 
+# Tests with real sidecars mostly wait, so twice as many run at once as there are cores.
 test-rust: ## Run the tests that need only Rust
-	cargo test --workspace --locked
+	cargo test --workspace --locked -- --test-threads $$((2 * $$(getconf _NPROCESSORS_ONLN)))
 
 test-proxy: venv debug-build ## Test the proxy with curl, nginx, Redis, gRPC, WebSockets, ingresses, MCP and Chromium (or CHROMIUM)
 	.ci/apt-install caddy curl nginx openssl redis-server $(if $(CHROMIUM),,chromium-headless-shell)
