@@ -1,5 +1,4 @@
-# Slows password guessing. Only failed logins count, so people who type the right password are
-# never held up by their own use.
+# Slows password guessing. Only failed logins count.
 apiVersion: headgate.dev/v1alpha1
 kind: RateLimitPolicy
 metadata:

@@ -78,6 +78,9 @@ pub struct LimitSpec {
     pub max_queued: u32,
     /// After a refusal, the key is refused this long on every pod. Retries do not extend it.
     pub block_for: Duration,
+    /// Charges are provisional until their replies. A refund therefore shows that the refusal
+    /// which began a block was premature, and ends the block.
+    pub refunds_end_block: bool,
     pub ramp: Option<Ramp>,
     pub scope: Scope,
     /// Count what would be refused, but never refuse or delay.
@@ -113,6 +116,7 @@ impl LimitSpec {
             max_delay: None,
             max_queued: 100,
             block_for: Duration::ZERO,
+            refunds_end_block: false,
             ramp: None,
             scope: Scope::Cluster,
             dry_run: false,

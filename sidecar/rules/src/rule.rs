@@ -260,6 +260,7 @@ pub fn limit_spec(limit: &Limit, source: &Source) -> LimitSpec {
         max_delay: limit.max_delay.map(|delay| delay.0),
         max_queued: limit.max_queued.unwrap_or(DEFAULT_MAX_QUEUED),
         block_for: limit.block_for.unwrap_or_default().0,
+        refunds_end_block: limit.block_for.is_some() && limit.charge_on.is_some(),
         ramp: limit.ramp.as_ref().map(|ramp| limiter::Ramp {
             percent: ramp.percent,
             per: ramp.per.0,

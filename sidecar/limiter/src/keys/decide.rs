@@ -156,7 +156,9 @@ impl Key<'_> {
             && !self.hints.clocks_differ
             && !self.rule.is_leased()
             && self.rules.spec.block_for.is_zero();
-        let is_certain = is_trusted || !self.blocked_for().max(self.held_for(ask.cost)).is_zero();
+        let is_blocked =
+            !self.blocked_for().is_zero() && (told.is_some() || !self.rules.spec.refunds_end_block);
+        let is_certain = is_trusted || is_blocked || !self.held_for(ask.cost).is_zero();
         Method::Decided(match ruling {
             Ruling::Refuse(_) | Ruling::Later(_) if is_certain => LocalResult::Ruled(ruling),
             _ => LocalResult::Ask,

@@ -264,6 +264,12 @@ impl<'a> Key<'a> {
         extras.blocked_until = extras.blocked_until.max(until);
     }
 
+    pub(super) fn end_premature_block(&mut self) {
+        if self.rules.spec.refunds_end_block && self.extras.is_some() {
+            self.extras_mut().blocked_until = Time::AT_ONCE;
+        }
+    }
+
     #[inline(always)]
     pub fn read(&self, reading: &mut Reading) {
         super::read(reading, &self.record().usage, &self.rule, self.now);
@@ -296,6 +302,7 @@ impl<'a> Key<'a> {
         }
         let gained = before - usage.reset(&rule, now);
         self.hints.has_refunds = true;
+        self.end_premature_block();
         if self.extras.is_some() {
             self.extras_mut().held_until = Time::AT_ONCE;
         }

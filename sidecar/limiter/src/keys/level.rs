@@ -107,6 +107,8 @@ impl Key<'_> {
         }
         if !blocked.is_zero() && !is_outdated {
             self.block(sent.mono + blocked);
+        } else if how == Adopt::Replace && blocked.is_zero() && !self.record().is(Flag::Paused) {
+            self.end_premature_block();
         }
         self.verify(level.verified);
         self.note_fullest();

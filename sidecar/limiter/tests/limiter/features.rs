@@ -188,6 +188,30 @@ fn a_block_holds_on_every_pod_and_retries_do_not_extend_it() {
 }
 
 #[test]
+fn a_block_ends_on_every_pod_if_the_charges_that_caused_it_are_refunded() {
+    let block_for = Duration::from_secs(600);
+    let limit = LimitSpec { block_for, refunds_end_block: true, ..bucket(20, 60 * SECOND) };
+    alone_and_shared(&[limit], |world| {
+        let pods = world.pods.len();
+        let pending: Vec<_> = (0..20).map(|_| world.call_and_wait(0, &[charge(1)])).collect();
+        assert_eq!(world.in_turn(2 * pods, &[charge(1)]), 0);
+        for mut call in pending {
+            assert!(call.admitted);
+            world.settle(&mut call, 0);
+        }
+        world.run(SECOND);
+        for pod in 0..pods {
+            assert!(world.call_and_wait(pod, &[charge(1)]).admitted, "pod {pod}");
+        }
+
+        // These charges stand, so the block outlasts the refill.
+        while world.call_and_wait(0, &[charge(1)]).admitted {}
+        world.run(120 * SECOND);
+        assert_eq!(world.in_turn(2 * pods, &[charge(1)]), 0);
+    });
+}
+
+#[test]
 fn a_pause_reaches_pods_that_never_used_the_key() {
     alone_and_shared(&[bucket(1_000_000, SECOND)], |world| {
         world.on(0, |limiter, now| limiter.pause(LIMIT, KEY, Duration::from_secs(5), now));
