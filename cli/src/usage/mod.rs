@@ -118,7 +118,10 @@ pub async fn run(args: &Args, query: Query) -> anyhow::Result<ExitCode> {
             Ok(Answer::Error(error)) => bail!("{error}"),
             Ok(Answer::End) => {
                 if printer.finish()? == 0 {
-                    output::complain("note", "the ledger has no such usage; try --period all");
+                    output::complain(
+                        "note",
+                        "the ledger has no such usage; new calls take a few seconds to show, and --period all shows earlier periods",
+                    );
                 }
                 return Ok(ExitCode::SUCCESS);
             }

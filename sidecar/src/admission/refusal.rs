@@ -183,6 +183,9 @@ impl Refusal {
                 detail,
                 ", and cannot count the calls in this body; send up to 1 MiB of UTF-8, uncompressed"
             ),
+            Reason::TooLarge if entry.reading.limit == 0 => {
+                write!(detail, ", so it refuses every request that it matches")
+            }
             Reason::TooLarge => write!(
                 detail,
                 ", and can never admit this request, which needs {}",

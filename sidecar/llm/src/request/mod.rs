@@ -156,8 +156,10 @@ impl<'a> Request<'a> {
 
     fn read_one(route: &Route, body: &'a str) -> Result<Self, Unreadable> {
         let (api, mut prompt) = (route.api, Prompt::of_body(body.len()));
+        // Python's servers accept a byte order mark.
+        let object = body.trim_start_matches('\u{feff}');
         let members =
-            Members::read_with(body, |json, key| add_member(&mut prompt, api, key, json))?;
+            Members::read_with(object, |json, key| add_member(&mut prompt, api, key, json))?;
         let model = match (&route.model, members.get("model")?) {
             (None, Some(name)) => {
                 Some(serde_json::from_str(name).map_err(|_| Unreadable::BadModel)?)

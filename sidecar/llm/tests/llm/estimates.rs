@@ -243,6 +243,10 @@ fn a_stream_is_made_to_ask_for_usage_with_every_other_byte_kept() {
             "{\"t\": 1.10, \"stream\": true,\"stream_options\":{\"include_usage\":true}}\n",
         ),
         (
+            "\u{feff}{\"stream_options\":{},\"stream\":true}",
+            "\u{feff}{\"stream_options\":{\"include_usage\":true},\"stream\":true}",
+        ),
+        (
             r#"{"stream_options": null, "stream":true}"#,
             r#"{"stream_options": {"include_usage":true}, "stream":true}"#,
         ),
