@@ -19,11 +19,6 @@ spec:
       key: [{header: x-tenant, reveal: true}]
       overrides:
         - {key: [research], limit: "1M"}
-    - name: tenant-streams
-      unit: Concurrent
-      limit: 16
-      key: [{header: x-tenant, reveal: true}]
-      match: [{methods: [POST]}]
     # The fleet runs 64 calls at once. When more arrive, tenants take turns, and chat goes first.
     - name: slots
       unit: Concurrent

@@ -19,6 +19,7 @@ spec:
       key: [{header: authorization}, {bodyField: params.name}]
       limit: 30
       per: 1m
+    # A body over 1 MiB is not read. It might be an export, so it is charged here too.
     - name: export
       match:
         - path: {prefix: /mcp}
