@@ -34,6 +34,29 @@ async fn login_counts_failures_by_account_and_by_address() {
 }
 
 #[tokio::test]
+async fn a_crowd_of_correct_logins_does_not_lock_its_address_out() {
+    let (finish, is_finished) = tokio::sync::watch::channel(false);
+    let app = serve_app(move |_| {
+        let mut is_finished = is_finished.clone();
+        async move {
+            is_finished.wait_for(|is_finished| *is_finished).await.unwrap();
+            http::Response::new(String::new())
+        }
+    });
+    let sidecar = Sidecar::before(app.await, include_str!("../../../examples/login.yaml")).await;
+    let login = async |user: usize| {
+        let call = Call::post("/login", format!("username={user}"));
+        let status = call.header("x-forwarded-for", "192.0.2.1").to(sidecar.inbound()).await.status;
+        // The app answers only once a login has been refused.
+        finish.send_replace(true);
+        status
+    };
+    let statuses = futures_util::future::join_all((0..21).map(&login)).await;
+    assert_eq!(statuses.iter().filter(|status| **status == 429).count(), 1);
+    assert_eq!(login(21).await, 200);
+}
+
+#[tokio::test]
 async fn plans_give_each_tier_its_rate() {
     let sidecar =
         Sidecar::before(echo_app().await, include_str!("../../../examples/plans.yaml")).await;
