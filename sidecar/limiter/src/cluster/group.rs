@@ -140,8 +140,12 @@ impl Group {
     fn may_bootstrap(&self, now: Time) -> bool {
         let is_heard = |member: &Member| member.is_up() && member.presence != Presence::NoNews;
         let (members, heard) = self.roster.count(is_heard);
-        let is_accounted_for =
-            |member: &Member| is_heard(member) || member.has_left() || member.health.refuses;
+        // News of a pod that does not answer may be from before it was given a shard.
+        let is_accounted_for = |member: &Member| {
+            (is_heard(member) && member.health.suspect_since.is_none())
+                || member.has_left()
+                || member.health.refuses
+        };
         2 * heard > members
             && (self.roster.peers().all(is_accounted_for) || now - self.started >= BOOTSTRAP_DELAY)
     }

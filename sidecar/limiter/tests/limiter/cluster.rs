@@ -42,6 +42,26 @@ fn idle_usage_survives_replacing_every_pod() {
 }
 
 #[test]
+fn new_pods_start_no_shard_on_old_news_of_a_pod_that_does_not_answer() {
+    let mut world = cluster(1, spec(Algorithm::FixedWindow, 10, HOUR));
+    // Pods 1 to 3 meet while none of them knows of pod 0's shards.
+    world.cut = Box::new(|from, to| (from == 0) != (to == 0));
+    let new: Vec<_> = (0..3).map(|_| world.list_new_pod()).collect();
+    world.push_config();
+    new.into_iter().for_each(|pod| world.start(pod));
+    world.run(3 * SECOND);
+    // Pod 1 is given the shards, and then pod 0 refuses connections.
+    world.cut = Box::new(|from, to| (from < 2) != (to < 2));
+    world.run(2 * SECOND);
+    world.kill(0);
+    world.cut = Box::new(|from, to| (from == 1) != (to == 1));
+    world.run(5 * SECOND);
+    for (pod, key) in (2..4).flat_map(|pod| (0..200).map(move |key| (pod, KeyId(key)))) {
+        assert_eq!(world.on(pod, |limiter, now| limiter.holding(LIMIT, key, now)).term, None);
+    }
+}
+
+#[test]
 fn a_leaver_passes_over_a_dead_replica() {
     for dead in 1..5 {
         let mut world = cluster(5, spec(Algorithm::FixedWindow, 10, HOUR));
