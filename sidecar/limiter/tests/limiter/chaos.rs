@@ -35,13 +35,17 @@ fn inflict(world: &mut World, trouble: Trouble) {
     let dead: Vec<_> = world.listed.iter().copied().filter(|pod| !running.contains(pod)).collect();
     let (dead, mask) = (world.random.choice(dead), world.random.u64(..));
     let can_spare = serving.len() > 2 && serving.contains(&pod);
+    // A rollout waits for that. A pod that knows of no running peer has nobody to hand over to.
+    let mut peers = serving.iter().filter(|other| **other != pod);
+    let has_ready_peer =
+        peers.any(|other| world.pods[*other].limiter.as_ref().is_some_and(Limiter::is_ready));
     match trouble {
         Join if running.len() < 7 => {
             let new = world.list_new_pod();
             world.push_config();
             world.start(new);
         }
-        Leave if can_spare => world.stop(pod),
+        Leave if can_spare && has_ready_peer => world.stop(pod),
         Stutter => world.pause(pod, mask % (400 * MS)),
         Freeze => world.pause(pod, mask % (6 * SECOND)),
         Reset if pod != other => world.end_stream(pod, other, StreamEnd::Failed, 0),
@@ -71,9 +75,10 @@ fn survive(troubles: &[Trouble], seed: u64) {
     world.millicores = [None, Some(10)][seed as usize / 4 % 2];
     for key in 0..KEYS {
         world.watch(keyed(key, 0));
-        // A bucket drops a refund that is older than its first charge.
         assert!(world.call_and_wait(0, &[keyed(key, 1)]).admitted);
     }
+    // A bucket drops a refund that is older than its first charge, so those must reach their owners.
+    world.run_until_true(|world| world.is_settled());
     for nth in 0..25 {
         // No partition lasts so long that new pods would start the shards afresh.
         if nth % 6 == 0 || world.random.u8(..8) == 0 {

@@ -404,7 +404,11 @@ impl World {
             && let Some(input) = self.pods[pod].inbox.pop_front()
         {
             match input {
-                Input::Configure => self.configure(pod),
+                Input::Configure => {
+                    self.configure(pod);
+                    // New config may decide requests, which the audit must know of.
+                    self.tick(pod);
+                }
                 Input::Message { from, message } => self.deliver(self.pods[from].id, pod, message),
                 Input::StreamEnded { peer, end } => {
                     self.streams.entry((pod, peer)).or_default().reopen();
