@@ -184,7 +184,7 @@ impl Refusal {
                 ", and cannot count the calls in this body; send up to 1 MiB of UTF-8, uncompressed"
             ),
             Reason::TooLarge if entry.reading.limit == 0 => {
-                write!(detail, ", so it refuses every request that it matches")
+                write!(detail, ", so it never admits a request that it matches")
             }
             Reason::TooLarge => write!(
                 detail,
