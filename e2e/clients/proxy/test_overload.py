@@ -91,6 +91,11 @@ class Http1:
             self.socket.sendall(first)
         self.socket.setblocking(False)
 
+    def send_what_fits(self):
+        with contextlib.suppress(OSError):
+            while self.unsent:
+                self.unsent = self.unsent[self.socket.send(self.unsent) :]
+
     def receive(self, size):
         try:
             if data := self.socket.recv(size):
@@ -122,9 +127,7 @@ class Chat(Http1):
         self.read()
 
     def read(self):
-        with contextlib.suppress(OSError):
-            while self.unsent:
-                self.unsent = self.unsent[self.socket.send(self.unsent) :]
+        self.send_what_fits()
         super().read()
 
 
@@ -234,9 +237,8 @@ class Http2Uploads(Http2):
 
     def read(self):
         super().read()
-        with contextlib.suppress(OSError):
-            while self.has_windows and self.unsent:
-                self.unsent = self.unsent[self.socket.send(self.unsent) :]
+        if self.has_windows:
+            self.send_what_fits()
 
 
 # Each kind of client, and how many of it 256 MiB must serve.
